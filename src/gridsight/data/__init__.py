@@ -1,0 +1,1 @@
+"""Data sets: reading them as they are, and turning them into batches."""

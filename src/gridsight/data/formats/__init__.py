@@ -1,0 +1,1 @@
+"""A file for each label format, and what they share."""
