@@ -1,6 +1,7 @@
 """Augmentation as a plan: which images, one matrix each, colour gains. Labels and pixels both follow it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -48,6 +49,10 @@ class Augmentation:
     hsv_v: float = 0.4
     fliplr: float = 0.5
     flipud: float = 0.0
+
+    @classmethod
+    def from_hyp(cls, hyp: Mapping[str, float]) -> "Augmentation":
+        return cls(**{field.name: hyp[field.name] for field in fields(cls) if field.name in hyp})
 
 
 @dataclass(frozen=True)
