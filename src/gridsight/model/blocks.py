@@ -146,10 +146,13 @@ class SPPF(nn.Module):
         self.m: nn.Module = padding.MaxPool2d(kernel, 1, style.padding)
 
     def forward(self, x: Tensor) -> Tensor:
-        steps = [self.cv1(x)]
+        return self.cv2(self.pool_and_join(self.cv1(x)))
+
+    def pool_and_join(self, x: Tensor) -> Tensor:
+        steps = [x]
         for _ in range(3):
             steps.append(self.m(steps[-1]))
-        return self.cv2(torch.cat(steps, 1))
+        return torch.cat(steps, 1)
 
 
 class Concat(nn.Module):

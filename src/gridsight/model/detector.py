@@ -1,6 +1,6 @@
 """The whole network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, Self, cast
 
@@ -39,12 +39,16 @@ class Detector(nn.Module):
         """Each level's size in cells, for an input of this size in pixels."""
         return tuple((height // stride, width // stride) for stride in self.head.strides)
 
-    def features(self, images: Tensor) -> list[Tensor]:
-        """What the head reads: `[B, channels, H / stride, W / stride]` a level."""
+    def features(self, images: Tensor, blocks: Sequence[Callable[..., Any]] | None = None) -> list[Tensor]:
+        """What the head reads: `[B, channels, H / stride, W / stride]` a level.
+
+        `blocks` stand in for the layers' modules; see `gridsight.model.fused`.
+        """
         self._check(images)
         outputs = {-1: images}
         for index, layer in enumerate(self.spec.layers[:-1]):
-            outputs[index] = self.model[index](*(outputs[source] for source in layer.sources))
+            block = self.model[index] if blocks is None else blocks[index]
+            outputs[index] = block(*(outputs[source] for source in layer.sources))
             for source in layer.sources:
                 if self._last_reader[source] == index:
                     outputs.pop(source, None)

@@ -1,0 +1,88 @@
+"""The network's blocks, rearranged for training speed. They use the modules' own weights, and change none.
+
+The modules in `blocks.py` are their plain twins: same values, same gradients, same checkpoints.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gridsight.model.blocks import C3, SPPF, Conv
+from gridsight.model.detector import Detector
+from gridsight.model.norm_silu import Branch, NormKernels, norm_silu
+
+STEM_CHANNELS = 16  # a 2x2 block has 12 values; tensor cores want a multiple of 8
+
+
+def fused_blocks(detector: Detector, kernels: NormKernels | None, block_stem: bool) -> list[Callable[..., Any]]:
+    """A callable for each layer before the head, for `Detector.features` in training mode."""
+    layers = detector.spec.layers
+    modules: list[Any] = list(detector.model)[:-1]
+    blocks = modules.copy()
+    if detector.spec.activation[0] != "SiLU":
+        kernels = None
+    if kernels is not None:
+        forms: dict[type, Callable[..., Tensor]] = {Conv: _conv, C3: _c3, SPPF: _sppf}
+        blocks = [partial(forms[type(m)], kernels, m) if type(m) in forms else m for m in modules]
+        readers = Counter(source for layer in layers for source in layer.sources)
+        for index, (upsample, join, c3) in enumerate(zip(layers, layers[1:], layers[2:], strict=False)):
+            if (
+                upsample.options == {"factor": 2, "mode": "nearest"}
+                and (join.block, len(join.sources), join.sources[0]) == ("Concat", 2, index)
+                and (c3.block, c3.sources) == ("C3", (index + 1,))
+                and readers[index] == readers[index + 1] == 1
+            ):
+                blocks[index], blocks[index + 1] = nn.Identity(), lambda *pair: pair
+    stem = layers[0].options
+    if block_stem and layers[0].block == "Conv" and (stem["kernel"], stem["stride"], stem["groups"]) == (6, 2, 1):
+        blocks[0] = partial(_stem, kernels, modules[0])
+    return blocks
+
+
+def _conv(kernels: NormKernels, block: Any, x: Tensor) -> Tensor:
+    return norm_silu(kernels, Branch(block.conv(x), block.bn))
+
+
+def _c3(kernels: NormKernels, block: Any, x: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    """`x` is the input, or the two parts of one: a coarse map still to be upsampled, and a fine one."""
+    weight = torch.cat((block.cv1.conv.weight, block.cv2.conv.weight))
+    both = F.conv2d(x, weight) if isinstance(x, Tensor) else _convolve_parts(*x, weight)
+    main, side = both.chunk(2, 1)
+    branch = Branch(main, block.cv1.bn)
+    for bottleneck in block.m:
+        y = norm_silu(kernels, branch)
+        inner = bottleneck.cv2.conv(_conv(kernels, bottleneck.cv1, y))
+        branch = Branch(inner, bottleneck.cv2.bn, y if bottleneck.add else None)
+    return _conv(kernels, block.cv3, norm_silu(kernels, branch, Branch(side, block.cv2.bn)))
+
+
+def _convolve_parts(coarse: Tensor, fine: Tensor, weight: Tensor) -> Tensor:
+    """A 1x1 convolution commutes with upsampling, so its coarse part runs on a quarter of the cells."""
+    coarse_weight, fine_weight = weight.split([coarse.shape[1], fine.shape[1]], 1)
+    small = F.conv2d(coarse, coarse_weight).permute(0, 2, 3, 1)[:, :, None, :, None]
+    large = F.conv2d(fine, fine_weight).permute(0, 2, 3, 1)
+    summed = large.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)) + small
+    return summed.reshape(large.shape).permute(0, 3, 1, 2)
+
+
+def _sppf(kernels: NormKernels, block: Any, x: Tensor) -> Tensor:
+    return _conv(kernels, block.cv2, block.pool_and_join(_conv(kernels, block.cv1, x)))
+
+
+def _stem(kernels: NormKernels | None, block: Any, images: Tensor) -> Tensor:
+    """The 6x6 stride-2 convolution of 3 channels, as the 3x3 one over 2x2 blocks that it equals."""
+    if torch.is_autocast_enabled(images.device.type):
+        images = images.to(torch.get_autocast_dtype(images.device.type))
+    x = F.conv2d(to_blocks(images), to_blocks(block.conv.weight), padding=1)
+    return block.act(block.bn(x)) if kernels is None else norm_silu(kernels, Branch(x, block.bn))
+
+
+def to_blocks(x: Tensor) -> Tensor:
+    """`[B, 3, H, W]` as `[B, 16, H / 2, W / 2]`, channels-last: block row, block column, colour; 4 zeros."""
+    blocks = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 2, 4, 3, 5, 1).flatten(3)
+    return F.pad(blocks, (0, STEM_CHANNELS - blocks.shape[3])).permute(0, 3, 1, 2)
