@@ -1,0 +1,1 @@
+"""The audit: what the trainer's own assigner and augmentation make of a data set's labels."""
