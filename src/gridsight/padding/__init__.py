@@ -7,15 +7,59 @@ from gridsight.padding.amounts import Padding, split_evenly
 from gridsight.padding.rules import RULES, Plan, plan
 
 if TYPE_CHECKING:
+    from gridsight.padding.convert import Converted, fold, inspect, unfold
     from gridsight.padding.fill import pad
-    from gridsight.padding.layers import Conv2d, MaxPool2d
+    from gridsight.padding.layers import (
+        AvgPool1d,
+        AvgPool2d,
+        AvgPool3d,
+        Conv1d,
+        Conv2d,
+        Conv3d,
+        ConvTranspose1d,
+        ConvTranspose2d,
+        ConvTranspose3d,
+        MaxPool1d,
+        MaxPool2d,
+        MaxPool3d,
+    )
 
-__all__ = ["RULES", "Conv2d", "MaxPool2d", "Padding", "Plan", "pad", "plan", "split_evenly"]
+__all__ = [
+    "RULES",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "Converted",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "Padding",
+    "Plan",
+    "fold",
+    "inspect",
+    "pad",
+    "plan",
+    "split_evenly",
+    "unfold",
+]
 
-_HOMES = {"pad": "fill", "Conv2d": "layers", "MaxPool2d": "layers"}
+_HOMES = {"pad": "fill"} | dict.fromkeys(("Converted", "fold", "inspect", "unfold"), "convert")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"gridsight.padding.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'gridsight.padding' has no attribute {name!r}")
+    # Planning needs no torch, and the layers need no onnx.
+    if name not in __all__:
+        raise AttributeError(f"module 'gridsight.padding' has no attribute {name!r}")
+    found = getattr(import_module(f"gridsight.padding.{_HOMES.get(name, 'layers')}"), name)
+    globals()[name] = found
+    return found
+
+
+def __dir__() -> list[str]:
+    return __all__

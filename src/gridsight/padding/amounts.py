@@ -56,8 +56,9 @@ class Padding:
     def symmetric(self) -> bool:
         return self.before == self.after
 
-    def __bool__(self) -> bool:
-        return any(self.onnx)
+    @property
+    def empty(self) -> bool:
+        return not any(self.onnx)
 
     def __add__(self, other: "Padding") -> "Padding":
         return Padding.from_onnx([a + b for a, b in zip(self.onnx, other.onnx, strict=True)])
@@ -98,6 +99,23 @@ def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...
     if len(values) not in (1, axes):
         raise InputError(f"{name} has {len(values)} values for {axes} {'axis' if axes == 1 else 'axes'}")
     return tuple(whole_number(name, each, least) for each in values) * (axes // len(values))
+
+
+def layer_amounts(padding: Any, axes: int) -> Padding:
+    """A layer's explicit padding: one number, one per axis, a pair per axis, or an `F.pad` list."""
+    values: list[Any] = [padding]
+    if isinstance(padding, Padding):
+        values = list(padding.pads)
+    elif is_listed(padding):
+        values = list(padding)
+    if any(is_listed(value) for value in values):
+        if len(values) != axes or any(is_listed(value) and len(value) != 2 for value in values):
+            raise InputError(f"padding needs a (before, after) pair for each of {axes} axes, not {padding!r}")
+        pairs = (per_axis("padding", value, 2, least=0) for value in values)
+        return Padding(tuple((before, after) for before, after in pairs))
+    if len(values) == 2 * axes:
+        return Padding.from_torch(per_axis("padding", values, 2 * axes, least=0))
+    return Padding.evenly(per_axis("padding", values, axes, least=0))
 
 
 def _require_pairs(amounts: Sequence[int]) -> None:

@@ -1,59 +1,413 @@
-"""Layers that take a padding rule."""
+"""Convolutions and pools that take a padding rule or uneven amounts, at any stride.
 
+A layer keeps its padding in `padding`: one amount per axis if that says it all, which is torch.nn's form and
+runs torch.nn's code; otherwise a `(before, after)` pair per axis, or the name of a rule that needs the size.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gridsight.padding.amounts import Padding, per_axis
-from gridsight.padding.rules import check_rule, windows_of
+from gridsight.errors import InputError
+from gridsight.padding.amounts import Padding, layer_amounts, per_axis
+from gridsight.padding.fill import lowest, pad
+from gridsight.padding.onnx_export import as_one_node, exporting_onnx
+from gridsight.padding.routes import Route, Setting, conv_route, pool_route, setting_amounts, through_copy
+from gridsight.padding.rules import SAME_RULES, PerAxis, Window, check_rule, fixed_amounts, windows_of
+from gridsight.padding.symbolic import is_eager, is_static
+
+PaddingArgument = str | int | Sequence[int] | Sequence[Sequence[int]] | Padding
+
+_known_conv_route = lru_cache(4096)(conv_route)
+_known_pool_route = lru_cache(4096)(pool_route)
 
 
-def _settle(layer: Any, padding: Any) -> None:
-    layer.windows = windows_of(layer.kernel_size, layer.stride, layer.dilation, 2)
-    layer.rule = None
-    if not isinstance(padding, str):
-        own = per_axis("padding", padding, 2, 0)
-    else:
-        amounts = Padding(tuple(window.amounts(check_rule(padding), 1) for window in layer.windows))
-        own = amounts.before
-        if not amounts.symmetric or any(window.needs_size(padding) for window in layer.windows):
-            layer.rule, own = padding, (0, 0)
-    layer.padding = own
-    layer._reversed_padding_repeated_twice = Padding.evenly(own).torch
+class Sliding(nn.Module):
+    """What the twelve layers share."""
+
+    axes: int
+    kernel_size: Any
+    stride: Any
+    padding: Any
+    _apply_layer: Callable[..., Any]
+
+    def windows(self) -> tuple[Window, ...]:
+        return windows_of(self.kernel_size, self.stride, getattr(self, "dilation", 1), self.axes)
+
+    def _setting(self, padding: PaddingArgument) -> Setting:
+        windows = self.windows()
+        if not isinstance(padding, str):
+            amounts = layer_amounts(padding, self.axes)
+        elif fixed := fixed_amounts(check_rule(padding), windows):
+            amounts = fixed
+        else:
+            return padding
+        return amounts.before if amounts.symmetric else amounts.pads
+
+    def _sizes(self, x: Tensor) -> list[int]:
+        return [x.shape[axis] for axis in range(-self.axes, 0)]
+
+    def _amounts(self, x: Tensor) -> Padding:
+        return setting_amounts(self.padding, self.windows(), self._sizes(x))
 
 
-def _padded(layer: Any, x: Tensor, value: float) -> Tensor:
-    if layer.rule is None:
-        return x
-    pairs = tuple(w.amounts(layer.rule, n) for w, n in zip(layer.windows, x.shape[-2:], strict=True))
-    return F.pad(x, Padding(pairs).torch, value=value)
-
-
-class Conv2d(nn.Conv2d):
+class _Conv(Sliding, nn.modules.conv._ConvNd):
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
-        *args: Any,
-        **kwargs: Any,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PaddingArgument = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, stride, 0, *args, **kwargs)
-        _settle(self, padding)
+        mode = "zeros" if padding_mode == "constant" else padding_mode
+        kernel, stride, dilation = _per_axis(self.axes, kernel_size, stride, dilation)
+        settings: list[Any] = [kernel, stride, 0, dilation, groups, bias, mode, device, dtype]
+        super().__init__(in_channels, out_channels, *settings)
+        self.padding = self._setting(padding)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(_padded(self, input, 0), self.weight, self.bias)
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        own = self.padding
+        if self.padding_mode != "zeros":
+            input, own = pad(input, self._amounts(input), self.padding_mode), 0
+        elif type(own[0]) is not int:
+            if is_eager(input):
+                route = _known_conv_route(own, self.stride, self.dilation, input.shape, weight.shape)
+                return self._follow(route, input, weight, bias)
+            return self._traced(input, weight, bias)
+        return self._apply_layer(input, weight, bias, self.stride, own, self.dilation, self.groups)
+
+    def _follow(self, route: Route, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if route.fill:
+            x = torch.constant_pad_nd(x, route.fill)
+        x = self._apply_layer(x, weight, bias, self.stride, route.own, self.dilation, self.groups)
+        return torch.constant_pad_nd(x, route.crop) if route.crop else x
+
+    def _traced(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        def compute() -> Tensor:
+            route = through_copy(self._amounts(x))
+            if all(is_static(size) for size in self._sizes(x)):
+                # With the channels left out, no route crops: a compiler fuses a pad more readily.
+                shapes = [0, *(int(size) for size in self._sizes(x))], [0, 0, *self.kernel_size]
+                route = conv_route(self.padding, self.stride, self.dilation, *shapes)
+            return self._follow(route, x, weight, bias)
+
+        if not exporting_onnx():
+            return compute()
+        inputs = [x, weight] if bias is None else [x, weight, bias]
+        return as_one_node(
+            "Conv", inputs, {"group": self.groups}, self.padding, self.windows(), self.out_channels, compute
+        )
 
 
-class MaxPool2d(nn.MaxPool2d):
+class _ConvTranspose(Sliding, nn.modules.conv._ConvTransposeNd):
     def __init__(
-        self, kernel_size: Any, stride: Any = None, padding: Any = 0, *args: Any, **kwargs: Any
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PaddingArgument = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
-        super().__init__(kernel_size, stride, 0, *args, **kwargs)
-        _settle(self, padding)
+        kernel, stride, dilation = _per_axis(self.axes, kernel_size, stride, dilation)
+        extra = per_axis("output_padding", output_padding, self.axes, least=0)
+        settings: list[Any] = [kernel, stride, 0, extra, groups, bias, dilation, padding_mode, device, dtype]
+        super().__init__(in_channels, out_channels, *settings)
+        if isinstance(padding, str) and padding in (*SAME_RULES, "keep", "causal"):
+            if any(extra):
+                raise InputError(f"padding={padding!r} fixes the output's size. Leave output_padding out")
+            self.padding = padding
+        else:
+            self.padding = self._setting(padding)
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        own, extra, crop = self.padding, self.output_padding, None
+        if output_size is not None or type(own[0]) is not int:
+            own, extra, crop = self._split(self._trims(input, output_size))
+        output = self._apply_layer(
+            input, self.weight, self.bias, self.stride, own, extra, self.groups, self.dilation
+        )
+        return torch.constant_pad_nd(output, crop) if crop else output
+
+    def _trims(self, x: Tensor, output_size: Sequence[int] | None) -> Padding:
+        """The cells to take off each end of the full output. A negative `after` adds cells."""
+        if output_size is not None and len(output_size) not in range(self.axes, self.axes + 3):
+            raise InputError(f"output_size needs {self.axes} sizes, not {len(output_size)}")
+        trims = []
+        for axis, (window, size) in enumerate(zip(self.windows(), self._sizes(x), strict=True)):
+            overlap, stride = window.span - window.stride, window.stride
+            if self.padding == "keep":
+                before, after = window.amounts("keep", size)
+                choices = [after]
+            elif isinstance(self.padding, str):
+                before, after = self._lead(window, stride), overlap - self._lead(window, stride)
+                choices = list(range(after, after + stride))
+            else:
+                before, after = setting_amounts(self.padding, (), ()).pads[axis]
+                choices = list(range(after, after - stride, -1))
+                after -= self.output_padding[axis]
+            if output_size is not None:
+                wanted, full = output_size[axis - self.axes], size * stride + overlap
+                after = full - before - wanted
+                if is_static(after) and after not in choices:
+                    possible = sorted(full - before - choice for choice in choices)
+                    raise InputError(f"output_size {wanted} is not possible. Choose from {possible}")
+                if self.padding in SAME_RULES:
+                    before = self._lead(window, wanted)
+                    after = full - before - wanted
+            trims.append((before, after))
+        return Padding(tuple(trims))
+
+    def _lead(self, window: Window, output_size: int) -> int:
+        # Mirroring a causal convolution would look into the future; trimming only the end does not.
+        return 0 if self.padding == "causal" else window.amounts(self.padding, output_size)[0]
+
+    def _split(self, trims: Padding) -> tuple[list[int], list[int], list[int]]:
+        """PyTorch's `padding` and `output_padding`, and an `F.pad` list for what they leave to crop."""
+        own, extra, crops = [], [], []
+        for stride, (before, after) in zip(self.stride, trims.pads, strict=True):
+            if is_static(before) and is_static(after):
+                both = min(int(before), int(after) + stride - 1)
+                added = max(both - int(after), 0)
+            else:
+                both, added = 0, stride - 1
+            own.append(both)
+            extra.append(added)
+            crops.append((both - before, both - added - after))
+        crop = Padding(tuple(crops)).torch
+        return own, extra, [] if all(is_static(amount) and amount == 0 for amount in crop) else crop
+
+
+class _Pool(Sliding):
+    ceil_mode: bool
+    _needs_full_kernel = False
+
+    def _settle(self, padding: PaddingArgument) -> None:
+        for name in ("kernel_size", "stride", "dilation"):
+            if not isinstance(getattr(self, name, 1), int):
+                setattr(self, name, per_axis(name, getattr(self, name), self.axes))
+        self.padding = self._setting(padding)
+        if type(self.padding[0]) is int:
+            pairs = zip(self.padding, self.windows(), strict=True)
+            if any(amount > window.kernel // 2 for amount, window in pairs):
+                self.padding = Padding.evenly(self.padding).pads  # more than PyTorch's pools take
+        if self.ceil_mode and type(self.padding[0]) is not int:
+            raise InputError(f"ceil_mode cannot be combined with padding={padding!r}. Pad more at the end")
+
+    def _route(self, x: Tensor, may_overhang: bool) -> Route:
+        layer = self.padding, self.kernel_size, self.stride, getattr(self, "dilation", 1)
+        if is_eager(x):
+            return _known_pool_route(*layer, x.shape[-self.axes :], may_overhang, self._needs_full_kernel)
+        if all(is_static(size) for size in self._sizes(x)):
+            sizes = [int(size) for size in self._sizes(x)]
+            return pool_route(*layer, sizes, may_overhang, self._needs_full_kernel)
+        return through_copy(self._amounts(x))
+
+
+class _MaxPool(_Pool, nn.modules.pooling._MaxPoolNd):
+    dilation: Any
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PaddingArgument = 0,
+        dilation: PerAxis = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride, 0, dilation, return_indices, ceil_mode)
+        self._settle(padding)
+
+    def forward(self, input: Tensor) -> Any:
+        if type(self.padding[0]) is int:
+            return self._pool(input, self.padding, self.ceil_mode)
+        if exporting_onnx() and not self.return_indices:
+            layer = self.padding, self.windows(), input.shape[1]
+            return as_one_node("MaxPool", [input], {}, *layer, lambda: self._routed(input))
+        return self._routed(input)
+
+    def _pool(self, x: Tensor, own: Sequence[int], ceil_mode: bool) -> Any:
+        settings = self.kernel_size, self.stride, own, self.dilation
+        return self._apply_layer(x, *settings, ceil_mode=ceil_mode, return_indices=self.return_indices)
+
+    def _routed(self, x: Tensor) -> Any:
+        route = self._route(x, may_overhang=True)
+        if not route.fill:
+            return self._pool(x, route.own, route.ceil_mode)
+        pooled = self._pool(torch.constant_pad_nd(x, route.fill, lowest(x)), route.own, False)
+        return (pooled[0], self._unpadded_indices(pooled[1], x)) if self.return_indices else pooled
+
+    def _unpadded_indices(self, indices: Tensor, x: Tensor) -> Tensor:
+        """From flat indices into the padded copy to flat indices into `x`."""
+        flat, step = torch.zeros_like(indices), 1
+        axes = list(zip(self.windows(), self._sizes(x), self._amounts(x).pads, strict=True))
+        for window, size, (before, after) in axes[::-1]:
+            place = indices % (before + size + after) - before
+            indices = indices // (before + size + after)
+            # Padding wins only a tie, and then the window's first real cell is as good.
+            place = torch.where(place < 0, place % window.dilation, place).clamp(max=size - 1)
+            flat, step = flat + place * step, step * size
+        return flat
+
+
+class _AvgPool(_Pool):
+    count_include_pad: bool
+    divisor_override: int | None
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PaddingArgument = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool | None = None,
+        divisor_override: int | None = None,
+    ) -> None:
+        if count_include_pad is None:
+            count_include_pad = not (isinstance(padding, str) and padding in (*SAME_RULES, "keep"))
+        if divisor_override is not None and self.axes == 1:
+            raise InputError("AvgPool1d has no divisor_override")
+        super().__init__(kernel_size, stride, 0, ceil_mode, count_include_pad)
+        self.divisor_override = divisor_override
+        self._settle(padding)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(_padded(self, input, float("-inf")))
+        if type(self.padding[0]) is int and (self.ceil_mode or not self._needs_full_kernel):
+            return self._pool(input, self.padding, self.ceil_mode)
+        if exporting_onnx() and self.divisor_override is None:
+            layer = self.padding, self.windows(), input.shape[1]
+            counted = {"count_include_pad": int(self.count_include_pad)}
+            return as_one_node("AveragePool", [input], counted, *layer, lambda: self._routed(input))
+        return self._routed(input)
+
+    def _pool(self, x: Tensor, own: Sequence[int], ceil_mode: bool) -> Tensor:
+        divisor = () if self.divisor_override is None else (self.divisor_override,)
+        settings = self.kernel_size, self.stride, own, ceil_mode, self.count_include_pad
+        return self._apply_layer(x, *settings, *divisor)
+
+    def _routed(self, x: Tensor) -> Tensor:
+        fixed_count = self.count_include_pad or self.divisor_override is not None
+        route = self._route(x, may_overhang=not fixed_count)
+        if not route.fill:
+            return self._pool(x, route.own, route.ceil_mode)
+        if fixed_count:
+            return self._pool(torch.constant_pad_nd(x, route.fill), route.own, False)
+        return self._mean_of_real_cells(x, route)
+
+    def _mean_of_real_cells(self, x: Tensor, route: Route) -> Tensor:
+        if isinstance(x, Tensor) and not x.is_floating_point():
+            return self._mean_of_real_cells(x.double(), route).to(x.dtype)
+        cells = torch.constant_pad_nd(x.new_ones([1, *self._sizes(x)]), route.fill)
+        share = self._pool(cells, route.own, False)
+        # A window that holds padding alone gives 0.
+        return self._pool(torch.constant_pad_nd(x, route.fill), route.own, False) / share.masked_fill(
+            share == 0, 1
+        )
+
+
+def _per_axis(axes: int, kernel_size: PerAxis, stride: PerAxis, dilation: PerAxis) -> list[tuple[int, ...]]:
+    settings = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+    return [per_axis(name, value, axes) for name, value in settings.items()]
+
+
+class Conv1d(_Conv, nn.Conv1d):
+    """`nn.Conv1d`, but `padding` may be a rule's name or uneven amounts, with any `padding_mode`."""
+
+    axes = 1
+    _apply_layer = staticmethod(F.conv1d)
+
+
+class Conv2d(_Conv, nn.Conv2d):
+    """`nn.Conv2d`, but `padding` may be a rule's name or uneven amounts, with any `padding_mode`."""
+
+    axes = 2
+    _apply_layer = staticmethod(F.conv2d)
+
+
+class Conv3d(_Conv, nn.Conv3d):
+    """`nn.Conv3d`, but `padding` may be a rule's name or uneven amounts, with any `padding_mode`."""
+
+    axes = 3
+    _apply_layer = staticmethod(F.conv3d)
+
+
+class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
+    """`nn.ConvTranspose1d`, but `padding="same"` multiplies each size by the stride."""
+
+    axes = 1
+    _apply_layer = staticmethod(F.conv_transpose1d)
+
+
+class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
+    """`nn.ConvTranspose2d`, but `padding="same"` multiplies each size by the stride."""
+
+    axes = 2
+    _apply_layer = staticmethod(F.conv_transpose2d)
+
+
+class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
+    """`nn.ConvTranspose3d`, but `padding="same"` multiplies each size by the stride."""
+
+    axes = 3
+    _apply_layer = staticmethod(F.conv_transpose3d)
+
+
+class MaxPool1d(_MaxPool, nn.MaxPool1d):
+    """`nn.MaxPool1d`, but `padding` may be a rule's name or uneven amounts."""
+
+    axes = 1
+    _apply_layer = staticmethod(F.max_pool1d)
+
+
+class MaxPool2d(_MaxPool, nn.MaxPool2d):
+    """`nn.MaxPool2d`, but `padding` may be a rule's name or uneven amounts."""
+
+    axes = 2
+    _apply_layer = staticmethod(F.max_pool2d)
+
+
+class MaxPool3d(_MaxPool, nn.MaxPool3d):
+    """`nn.MaxPool3d`, but `padding` may be a rule's name or uneven amounts."""
+
+    axes = 3
+    _apply_layer = staticmethod(F.max_pool3d)
+
+
+class AvgPool1d(_AvgPool, nn.AvgPool1d):
+    """`nn.AvgPool1d`, but `same`, `same_lower` and `keep` leave the padding out of the count."""
+
+    axes = 1
+    _apply_layer = staticmethod(F.avg_pool1d)
+
+
+class AvgPool2d(_AvgPool, nn.AvgPool2d):
+    """`nn.AvgPool2d`, but `same`, `same_lower` and `keep` leave the padding out of the count."""
+
+    axes = 2
+    _apply_layer = staticmethod(F.avg_pool2d)
+
+
+class AvgPool3d(_AvgPool, nn.AvgPool3d):
+    """`nn.AvgPool3d`, but `same`, `same_lower` and `keep` leave the padding out of the count."""
+
+    axes = 3
+    _apply_layer = staticmethod(F.avg_pool3d)
+    _needs_full_kernel = True  # avg_pool3d refuses an input smaller than its kernel, whatever the padding

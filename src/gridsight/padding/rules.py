@@ -8,6 +8,8 @@ from gridsight.errors import InputError
 from gridsight.padding.amounts import Padding, Pair, is_listed, per_axis, split_evenly
 
 RULES = ("valid", "same", "same_lower", "keep", "centered", "full", "causal")
+AUTO_PAD = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}  # their names in ONNX
+SAME_RULES = tuple(AUTO_PAD)
 
 PerAxis = int | Sequence[int]
 
@@ -34,9 +36,13 @@ class Window:
         count = (room + self.stride - 1) // self.stride + 1
         return count - 1 if (count - 1) * self.stride >= size + pair[0] else count
 
+    def sizes(self, size: int | None) -> range:
+        """`size` alone or, if it is unknown, one size of each remainder: all others behave like these."""
+        return range(self.span, self.span + self.stride) if size is None else range(size, size + 1)
+
     def needs_size(self, rule: str) -> bool:
         """Whether the amounts of `rule` change with the input's size."""
-        return self.stride > 1 and (rule == "keep" or (rule in ("same", "same_lower") and self.span > 1))
+        return self.stride > 1 and (rule == "keep" or (rule in SAME_RULES and self.span > 1))
 
     def amounts(self, rule: str, size: int) -> Pair:
         """The `(before, after)` of `rule`. No branch depends on `size`, so it may be symbolic."""
@@ -56,7 +62,7 @@ class Window:
         if self.needs_size(rule):
             total -= (size - 1) % self.stride
             if self.span < self.stride:
-                total = (total + abs(total)) // 2
+                total = (total + abs(total)) // 2  # max(total, 0)
         before, after = split_evenly(total)
         return (before, after) if rule == "same" else (after, before)
 
@@ -73,8 +79,7 @@ class Plan(Padding):
     def __repr__(self) -> str:
         return f"Plan(rule={self.rule!r}, pads={self.pads}, output={self.output})"
 
-    def __bool__(self) -> bool:
-        return True
+    __str__ = __repr__
 
 
 def check_rule(rule: Any) -> str:
@@ -88,6 +93,18 @@ def windows_of(kernel: PerAxis, stride: PerAxis, dilation: PerAxis, axes: int) -
     return tuple(map(Window, *(per_axis(name, value, axes) for name, value in settings.items())))
 
 
+def rule_amounts(rule: str, windows: Sequence[Window], sizes: Sequence[int]) -> Padding:
+    return Padding(tuple(window.amounts(rule, size) for window, size in zip(windows, sizes, strict=True)))
+
+
+def fixed_amounts(rule: str, windows: Sequence[Window], sizes: Sequence[int | None] = ()) -> Padding | None:
+    """The amounts of `rule`, or None if they depend on a size that `sizes` does not give."""
+    sizes = sizes or [None] * len(windows)
+    if any(size is None and window.needs_size(rule) for window, size in zip(windows, sizes, strict=True)):
+        return None
+    return rule_amounts(rule, windows, [size or 1 for size in sizes])
+
+
 def plan(
     size: PerAxis, kernel: PerAxis, stride: PerAxis = 1, dilation: PerAxis = 1, rule: str = "same"
 ) -> Plan:
@@ -98,7 +115,7 @@ def plan(
     if axes > 3:
         raise InputError(f"A plan has 1 to 3 axes, not {axes}. Leave the batch and the channels out")
     sizes, windows = per_axis("size", size, axes), windows_of(kernel, stride, dilation, axes)
-    pads = tuple(window.amounts(rule, n) for window, n in zip(windows, sizes, strict=True))
+    pads = rule_amounts(rule, windows, sizes).pads
     output = tuple(map(Window.output, windows, sizes, pads))
     for window, n, pair, count in zip(windows, sizes, pads, output, strict=True):
         if count < 1:

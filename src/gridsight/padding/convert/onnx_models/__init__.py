@@ -1,0 +1,1 @@
+"""Folding and unfolding in ONNX models. Nothing here imports torch."""
