@@ -50,7 +50,9 @@ def open_file(path: str | Path, limit: int) -> tuple[int, int]:
     os.close(descriptor)
     if status.st_size <= limit:
         raise FileError(path, "is not a plain file. Check the path.")
-    raise FileError(path, f"is past the limit of {limit // MEGABYTE:,} MB for its kind. Is it the right file?")
+    raise FileError(
+        path, f"is past the limit of {limit // MEGABYTE:,} MB for its kind. Is it the right file?"
+    )
 
 
 def read_bytes(path: str | Path, limit: int) -> bytes:
@@ -180,7 +182,9 @@ def read_xml(path: str | Path) -> tuple[Element, dict[Element, int]]:
         if depth > MAX_NESTING:
             raise FileError(path, _TOO_DEEP, parser.CurrentLineNumber)
         if len(lines) == MAX_XML_ELEMENTS:
-            raise FileError(path, f"is past the limit of {MAX_XML_ELEMENTS:,} elements. Is it the right file?")
+            raise FileError(
+                path, f"is past the limit of {MAX_XML_ELEMENTS:,} elements. Is it the right file?"
+            )
         lines[builder.start(tag.lower(), attributes)] = parser.CurrentLineNumber
 
     def end(tag: str) -> None:

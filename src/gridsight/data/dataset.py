@@ -17,6 +17,12 @@ __all__ = ["TASKS", "Dataset", "Finding", "Split"]
 TASKS = ("train", "val", "test")
 
 
+def check_task(task: str) -> str:
+    if task not in TASKS:
+        raise InputError(f"--task must be one of {', '.join(TASKS)}, not {task!r}.")
+    return task
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
     """I images with N labels. Image i owns the label rows `offsets[i]:offsets[i + 1]`."""
@@ -80,8 +86,7 @@ class Dataset:
 
     def split(self, task: str) -> Split:
         """One split. A set that has no splits gives its whole self for any task."""
-        if task not in TASKS:
-            raise InputError(f"--task must be one of {', '.join(TASKS)}, not {task!r}.")
+        check_task(task)
         if not self.has_splits:
             return self.splits["train"]
         if task not in self.splits:

@@ -17,9 +17,11 @@ NOTES = {
     "background": "images with no label file, taken as background",
     "no_image": "label files with no image",
     "repeated_image": "images listed again, counted once",
+    "unlisted": "labelled images that are in no split",
     "resized": "images resized since they were labelled",
     "unused_category": "unused parent categories left out",
     "unlabelled_split": "splits with no labels",
+    "identical_images": "images that are also in another split",
 }
 # What is ambiguous stops the work, or is left out when the user asks for that.
 FAULTS = {

@@ -97,7 +97,9 @@ def parse_jpeg(data: bytes) -> Jpeg | None:
             body = position + 4
             position += 2 + (data[position + 2] << 8 | data[position + 3])
             if marker == 0xDA:
-                return Jpeg(width, height, orientation or 1, position) if width and height and tables else None
+                return (
+                    Jpeg(width, height, orientation or 1, position) if width and height and tables else None
+                )
             if marker in (0xC0, 0xC1, 0xC2):
                 bits, height, width, channels = struct.unpack_from(">BHHB", data, body)
                 if bits != 8 or channels not in (1, 3) or position != body + 6 + 3 * channels:
@@ -138,7 +140,9 @@ def pending_orientation(image: Image.Image) -> int:
 
 def check_pixels(width: int, height: int, path: str | Path) -> None:
     if width * height > MAX_PIXELS:
-        reason = f"is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it into tiles."
+        reason = (
+            f"is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it into tiles."
+        )
         raise FileError(path, reason)
 
 
@@ -157,7 +161,9 @@ def opened(data: bytes, path: str | Path) -> Iterator[Image.Image]:
     except Exception as error:  # damaged files bring out every kind of exception in the decoders
         known = not isinstance(error, Image.UnidentifiedImageError | KeyError)
         cause = f"is damaged or cut short ({error})" if known else "is not a readable image"
-        raise FileError(path, f"{cause if data else 'is empty'}. Replace it with a sound JPEG or PNG.") from None
+        raise FileError(
+            path, f"{cause if data else 'is empty'}. Replace it with a sound JPEG or PNG."
+        ) from None
 
 
 def _size_from_pillow(data: bytes, path: str) -> tuple[int, int]:

@@ -1,0 +1,255 @@
+"""Finding a data set's splits, images and label files on disk."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from gridsight.data.formats.raw import RawSplit
+from gridsight.data.headers import IMAGE_SUFFIXES
+from gridsight.documents import MEGABYTE, FileError, decode_lines, read_bytes
+
+MAX_LIST_BYTES = 1024 * MEGABYTE
+IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img", "image")
+LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "annots", "xml", "xmls")
+
+_TASK_WORDS = {"train": "train(ing)?", "val": "val(id|idation|idate)?|eval", "test": "test(ing)?"}
+_CLUTTER = (".", "__MACOSX", "@eaDir")
+_NOT_LABELS = re.compile(r"(classes|labels|readme|licen[cs]e|notes|requirements|trainval)\b", re.IGNORECASE)
+
+
+def task_named(name: str) -> str | None:
+    """The split that a name such as `Valid`, `train2017` or `test_images` stands for."""
+    for task, words in _TASK_WORDS.items():
+        if re.fullmatch(rf"({words})[ _-]?(\d{{4}}|set|data|images|imgs)?", name, re.IGNORECASE):
+            return task
+    return None
+
+
+def suffix(name: str) -> str:
+    return name[name.rfind(".") :].lower()
+
+
+def contents(folder: str) -> tuple[list[str], list[str]]:
+    """Names of the files and of the folders in `folder`, less hidden ones; nothing if there is no folder."""
+    files: list[str] = []
+    folders: list[str] = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith(_CLUTTER):
+                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                    (folders if is_folder else files).append(entry.name)
+    except OSError as error:
+        if os.path.isdir(folder):
+            raise FileError(folder, f"cannot be listed ({error.strerror}). Check its permissions.") from None
+    except ValueError:  # a name that no file can have
+        pass
+    return files, sorted(folders)
+
+
+def child(folder: str, *names: str) -> str | None:
+    """The file or folder in `folder` that has the first of these lower-case names, in any case."""
+    present = {name.lower(): name for name in sorted(sum(contents(folder), []))}
+    return next((os.path.join(folder, present[name]) for name in names if name in present), None)
+
+
+def images_under(folder: str, above: frozenset[str] = frozenset()) -> list[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # a link back up the tree
+        return []
+    files, folders = contents(folder)
+    prefix = os.path.join(folder, "")
+    images = [prefix + name for name in files if suffix(name) in IMAGE_SUFFIXES]
+    for name in folders:
+        images += images_under(prefix + name, above | {real})
+    return images
+
+
+def image_folder(folder: str) -> str:
+    """The `images` folder in `folder` if it has one, which keeps masks and previews beside it out."""
+    found = child(folder, *IMAGE_FOLDERS)
+    return found if found and os.path.isdir(found) else folder
+
+
+def split_sources(folder: str) -> dict[str, list[str]]:
+    """Each split's image folders or list files: `images/train`, `train/images`, `train` or `train.txt`."""
+    for parent in (image_folder(folder), folder):
+        found: dict[str, list[str]] = {}
+        for name in contents(parent)[1]:
+            if task := task_named(name):
+                found.setdefault(task, []).append(image_folder(os.path.join(parent, name)))
+        if found:
+            return found
+    files = contents(folder)[0]
+    pictures = {name.rpartition(".")[0] for name in files if suffix(name) in IMAGE_SUFFIXES}
+    for name in sorted(files):
+        if suffix(name) == ".txt" and name[:-4] not in pictures and (task := task_named(name[:-4])):
+            found.setdefault(task, []).append(os.path.join(folder, name))
+    return found
+
+
+def typed_path(text: str) -> str:
+    """A path as it was typed, perhaps on Windows, in this system's form."""
+    return os.path.expanduser(text.strip().replace("\\", "/")).replace("/", os.sep)
+
+
+def tails(path: str) -> Iterator[str]:
+    """`path` without its first folder, its first two, and so on; a split's name is never cut off."""
+    parts = path.strip(os.sep).split(os.sep)[-32:]
+    for start in range(len(parts) + 1):
+        yield os.sep.join(parts[start:])
+        if task_named("".join(parts[start : start + 1])) and start >= len(parts) - 2:
+            return
+
+
+def listed_images(list_file: str, base: str, split: RawSplit) -> list[str]:
+    """The images that a list file names, also if the list was written for another folder or computer."""
+    homes = list(dict.fromkeys([os.path.dirname(list_file), base]))
+    folders: dict[str, str] = {}  # as typed, and as found
+    claimed: set[str] = set()
+    images = []
+    for number, line in enumerate(decode_lines(read_bytes(list_file, MAX_LIST_BYTES), list_file), 1):
+        if not line or line.startswith("#"):
+            continue
+        path = typed_path(line.strip('"'))
+        typed, name = os.path.split(path)
+        if typed not in folders:
+            literal = [os.path.join(home, typed) for home in (*homes, os.curdir)]
+            moved = (os.path.join(home, tail) for tail in tails(typed) for home in homes)
+            # Two typed folders are never taken for one: their files may share names.
+            places = [
+                *map(os.path.abspath, literal),
+                *(p for p in map(os.path.abspath, moved) if p not in claimed),
+            ]
+            if place := next((p for p in places if os.path.isfile(os.path.join(p, name))), None):
+                folders[typed] = place
+                claimed.add(place)
+        image = os.path.join(folders[typed], name) if typed in folders else ""
+        if image and os.path.isfile(image):
+            images.append(image)
+        else:
+            message = f"names {line[:200]!r}, which is not there. Restore the image, or remove the line."
+            split.note("missing_image", message, list_file, number)
+    return images
+
+
+def gather_images(task: str, sources: Sequence[str], base: str) -> RawSplit:
+    """A split that holds the images in these folders and list files, and no labels yet."""
+    split = RawSplit(task)
+    images: list[str] = []
+    for source in sources:
+        before = len(images)
+        try:
+            if os.path.isdir(source):
+                images += images_under(source)
+            elif suffix(source) in IMAGE_SUFFIXES and os.path.isfile(source):
+                images.append(source)
+            elif suffix(source) == ".json":
+                raise FileError(source, "is no list of images. Pass a COCO file, or its folder, as --data.")
+            elif os.path.exists(source):
+                images += listed_images(source, base, split)
+            else:
+                raise FileError(
+                    source, f"does not exist. Correct the path of `{task}`, or remove that entry."
+                )
+            if len(images) == before:
+                raise FileError(
+                    source, "holds no images. Check the path, and that they are JPEG or PNG files."
+                )
+        except FileError as error:
+            split.note("missing_split", error.reason, error.file, error.line)
+    set_images(split, images)
+    return split
+
+
+def set_images(split: RawSplit, images: Iterable[str]) -> None:
+    for image in sorted(images):
+        if split.images and split.images[-1] == image:
+            split.note("repeated_image", "is listed more than once, and counts once.", image)
+        else:
+            split.images.append(image)
+
+
+def name_key(name: str) -> str:
+    """The same for file names that Windows or macOS take for one."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).lower()
+
+
+@dataclass
+class LabelFinder:
+    """Pairs images with the label files of the same stem: in the twin of an `images` folder, or beside them."""
+
+    extension: str
+    _listings: dict[str, list[tuple[str, dict[str, str], dict[str, str]]]] = field(default_factory=dict)
+
+    def find(self, image: str) -> str:
+        folder, _, name = image.rpartition(os.sep)
+        stem = name.rpartition(".")[0]
+        for prefix, exact, loose in self._listing(folder):
+            # `photo.jpg.txt` is how some tools name them.
+            if found := exact.get(stem) or exact.get(name) or loose.get(name_key(stem)):
+                return prefix + found
+        return ""
+
+    def _listing(self, folder: str) -> list[tuple[str, dict[str, str], dict[str, str]]]:
+        if folder not in self._listings:
+            listings = self._listings[folder] = []
+            for place in label_folders(folder):
+                names = sorted(name for name in contents(place)[0] if suffix(name) == self.extension)
+                exact = {name[: -len(self.extension)]: name for name in names}
+                if exact:
+                    loose = {name_key(stem): name for stem, name in exact.items()}
+                    listings.append((os.path.join(place, ""), exact, loose))
+        return self._listings[folder]
+
+    def attach(self, split: RawSplit) -> None:
+        split.label_files = [self.find(image) for image in split.images]
+        if split.images:
+            example = split.images[0].rpartition(".")[0] + self.extension
+            split.searched = f"such as {os.path.basename(example)}, beside the images or in a `labels` folder"
+
+    def unclaimed(self, split: RawSplit) -> list[str]:
+        """Label files that lie among this split's, and belong to none of its images."""
+        folders = {image.rpartition(os.sep)[0] for image in split.images}
+        present = {
+            prefix + name
+            for folder in folders
+            for prefix, exact, _ in self._listing(folder)
+            for name in exact.values()
+        }
+        return sorted(
+            path
+            for path in present.difference(split.label_files)
+            if not (_NOT_LABELS.match(name := os.path.basename(path)) or task_named(name.rpartition(".")[0]))
+        )
+
+
+def label_folders(folder: str) -> list[str]:
+    """Where the labels of the images in `folder` may lie, the likeliest place first."""
+    parts = folder.split(os.sep)
+    places = []
+    for index in reversed(range(1, len(parts))):
+        if parts[index].lower() in IMAGE_FOLDERS:
+            places += _label_children(os.sep.join(parts[:index]) + os.sep, parts[index + 1 :])
+            break
+    places += [folder, *_label_children(folder, [])]
+    if task_named(parts[-1]):  # `train` beside `labels/train`
+        places += _label_children(os.path.dirname(folder), parts[-1:])
+    return list(dict.fromkeys(places))
+
+
+def _label_children(parent: str, below: list[str]) -> list[str]:
+    # Asking for each spelling is cheaper than listing a parent that may hold a million files.
+    spellings = [spell(name) for name in LABEL_FOLDERS for spell in (str, str.title, str.upper)]
+    found = {}
+    for path in (os.path.join(parent, name, *below) for name in spellings):
+        if os.path.isdir(path):
+            found[path.lower()] = found.get(path.lower(), path)
+    return list(found.values())
+
+
+def note_unclaimed(split: RawSplit, label_files: Iterable[str]) -> None:
+    for path in label_files:
+        split.note("no_image", "has no image of the same name, so its labels are not used.", path)
