@@ -23,7 +23,9 @@ def main():
     reference = args.reference and args.reference.resolve()
     print(HEADER)
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(args.shared.resolve(), Path(scratch), reference, args.peer_python, args.device, args.full)
+        bench = Bench(
+            args.shared.resolve(), Path(scratch), reference, args.peer_python, args.device, args.full
+        )
         for suite in args.suites or SUITES:
             for row in import_module(f"benchmarks.{suite}").run(bench):
                 print(row, flush=True)

@@ -20,5 +20,5 @@ def require_extra(extra: str, *modules: str) -> None:
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
         raise InputError(
-            f"This needs {', '.join(missing)}. In your gridsight checkout, run: pip install \".[{extra}]\""
+            f'This needs {", ".join(missing)}. In your gridsight checkout, run: pip install ".[{extra}]"'
         )

@@ -84,7 +84,9 @@ def read_native(path: Path, training: bool = False) -> Checkpoint:
     names, size = header.get("names"), header.get("image_size")
     if not (isinstance(names, list) and len(names) == spec.classes and isinstance(size, int | None)):
         raise InputError(f"{path} is damaged (its class names or image size). Use another checkpoint.")
-    extra = {name.removeprefix(TRAINING_PREFIX): tensors.pop(name) for name in wanted if TRAINING_PREFIX in name}
+    extra = {
+        name.removeprefix(TRAINING_PREFIX): tensors.pop(name) for name in wanted if TRAINING_PREFIX in name
+    }
     return Checkpoint(spec, [str(name) for name in names], tensors, size, header.get("training"), extra)
 
 

@@ -14,4 +14,6 @@ def refuse(parser: argparse.ArgumentParser, remedies: Mapping[str, str]) -> None
             parser.exit(2, f"gridsight: {flag} is not supported. {remedies[flag]}\n")
 
     for flag in remedies:
-        parser.add_argument(flag, action=Refusal, nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        parser.add_argument(
+            flag, action=Refusal, nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS
+        )

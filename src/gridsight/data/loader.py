@@ -80,7 +80,9 @@ class Loader:
             random = np.random.default_rng([batching.seed, epoch, step + 1])
             dice = roll_dice(random, len(whole))[mine]
             size, resize = self._output_size(whole, random)
-            plan = draw_plan(dice, whole[mine], partners, self.sizes, augmentation, batching.image_size, size, resize)
+            plan = draw_plan(
+                dice, whole[mine], partners, self.sizes, augmentation, batching.image_size, size, resize
+            )
             sources = np.unique(plan.sources[plan.sources >= 0]).tolist()
             images = self.render(plan, self.store.fetch(sources, pool.tolist()), self.store.device)
             rows = warp_labels(plan, self.split, self.sizes, batching.keep_small).rows
@@ -103,14 +105,20 @@ class Loader:
         if self.batching.rect:
             order = order[np.argsort(self.sizes[order, 0] / self.sizes[order, 1], kind="stable")]
         batches = [order[start:end] for start, end in pairwise(self.batching.bounds(len(order)))]
-        return [batches[index] for index in random.permutation(len(batches))] if self.batching.rect else batches
+        return (
+            [batches[index] for index in random.permutation(len(batches))] if self.batching.rect else batches
+        )
 
     def _output_size(self, images: np.ndarray, random: np.random.Generator) -> tuple[tuple[int, int], float]:
         """A batch's width and height, and the factor by which its content is scaled."""
         side, multiple = self.batching.image_size, self.batching.size_multiple
         resize = 1.0
         if self.batching.multi_scale:
-            resize = max(round(side * random.uniform(0.5, 1.5) / multiple), min(2, side // multiple)) * multiple / side
+            resize = (
+                max(round(side * random.uniform(0.5, 1.5) / multiple), min(2, side // multiple))
+                * multiple
+                / side
+            )
         extent = self.sizes[images].max(0) if self.batching.rect else (side, side)
         width, height = (math.ceil(round(length * resize) / multiple) * multiple for length in extent)
         return (width, height), resize

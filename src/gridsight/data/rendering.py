@@ -55,7 +55,9 @@ def _scale_colours(images: Tensor, gains: Tensor) -> Tensor:
     low, value = images.aminmax(dim=1)
     chroma = (value - low).clamp_(min=1e-6)
     # Hue in sixths of a turn, from red.
-    others = torch.where(value == green, (blue - red).add_(chroma, alpha=2), (red - green).add_(chroma, alpha=4))
+    others = torch.where(
+        value == green, (blue - red).add_(chroma, alpha=2), (red - green).add_(chroma, alpha=4)
+    )
     hue = torch.where(value == red, green - blue, others).div_(chroma).remainder_(6).mul_(hue_gain)
     saturation = chroma.div_(value.clamp(min=1e-3)).mul_(saturation_gain).clamp_(max=1)
     value = value.mul_(value_gain / 255).clamp_(0, 1)
@@ -93,7 +95,9 @@ def render_opencv(plan: Plan, pictures: Pictures, device: torch.device) -> Tenso
     tables[..., 0] %= 180  # OpenCV's full turn of hue
     for pixels, table, gains in zip(scenes, tables.clip(0, 255).astype(np.uint8), plan.gains, strict=False):
         if (gains != 1).any():
-            cv2.cvtColor(cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), table[None]), cv2.COLOR_HSV2RGB, pixels)
+            cv2.cvtColor(
+                cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), table[None]), cv2.COLOR_HSV2RGB, pixels
+            )
     return torch.from_numpy(scenes[:count]).permute(0, 3, 1, 2).float().div_(255)
 
 

@@ -33,7 +33,13 @@ class ImageStore:
     """
 
     def __init__(
-        self, paths: Sequence[str], long_side: int, device: torch.device, place: Place, workers: int, show: bool
+        self,
+        paths: Sequence[str],
+        long_side: int,
+        device: torch.device,
+        place: Place,
+        workers: int,
+        show: bool,
     ) -> None:
         self.device = device
         self.seconds_waited = 0.0

@@ -28,7 +28,9 @@ class ComputeLoss:
         # YOLOv5 sets `hyp` after wrapping the model, so it may be on either.
         hyp = getattr(model, "hyp", getattr(inner, "hyp", None))
         if hyp is None:
-            raise InputError("The model has no `hyp`. Set `model.hyp` to a dict of the loss's settings first.")
+            raise InputError(
+                "The model has no `hyp`. Set `model.hyp` to a dict of the loss's settings first."
+            )
         self.hyp = hyp
         self.head = inner.model[-1]
         self.autobalance, self.nearest = autobalance, nearest
@@ -56,12 +58,16 @@ class ComputeLoss:
         `preds` and `targets` are as for `gridsight.build_targets`.
         """
         settings = LossSettings.from_hyp(self.hyp)
-        positives = match_predictions(preds, targets, self.anchors, settings.anchor_t, self.nearest).positives()
+        positives = match_predictions(
+            preds, targets, self.anchors, settings.anchor_t, self.nearest
+        ).positives()
         indices = positives.by_level(positives.image, positives.anchor, positives.row, positives.column)
         picked = [_Pick.apply(level, *index) for level, index in zip(preds, indices, strict=True)]
         objectness, logits = zip(*picked, strict=True)
         self._balance = self._balance.to(preds[0].device)
-        terms, obj_by_level = detection_loss(objectness, torch.cat(logits), positives, settings, self._balance)
+        terms, obj_by_level = detection_loss(
+            objectness, torch.cat(logits), positives, settings, self._balance
+        )
         if self.autobalance:
             drifted = self._balance * BALANCE_MEMORY + (1 - BALANCE_MEMORY) / obj_by_level.clamp(min=1e-9)
             self._balance = drifted / drifted[self._steady_level]

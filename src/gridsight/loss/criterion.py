@@ -89,7 +89,9 @@ def _objectness_loss(
         target = quality.new_zeros(logits.numel())
         # Where labels collide the best box wins, so their order does not matter.
         target.scatter_reduce_(0, flat_index(index, logits.shape), level_quality, "amax")
-        losses.append(cross_entropy(logits.float().flatten(), target, settings.obj_pw, settings.fl_gamma).mean())
+        losses.append(
+            cross_entropy(logits.float().flatten(), target, settings.obj_pw, settings.fl_gamma).mean()
+        )
     return torch.stack(losses)
 
 

@@ -58,7 +58,9 @@ class DWConv(Conv):
 class Focus(nn.Module):
     """A `Conv` over the image's 2x2 blocks."""
 
-    def __init__(self, style: Style, channels: int, width: int, kernel: int, stride: int, groups: int) -> None:
+    def __init__(
+        self, style: Style, channels: int, width: int, kernel: int, stride: int, groups: int
+    ) -> None:
         super().__init__()
         self.conv = Conv(style, channels * 4, width, kernel, stride, groups)
 
@@ -89,7 +91,14 @@ class C3(nn.Module):
     """Two half-width branches, one of them through bottlenecks, joined again."""
 
     def __init__(
-        self, style: Style, channels: int, repeats: int, width: int, shortcut: bool, groups: int, expansion: float
+        self,
+        style: Style,
+        channels: int,
+        repeats: int,
+        width: int,
+        shortcut: bool,
+        groups: int,
+        expansion: float,
     ) -> None:
         super().__init__()
         hidden = int(width * expansion)
@@ -106,7 +115,14 @@ class BottleneckCSP(nn.Module):
     """`C3`'s forerunner, which normalises its branches after joining them."""
 
     def __init__(
-        self, style: Style, channels: int, repeats: int, width: int, shortcut: bool, groups: int, expansion: float
+        self,
+        style: Style,
+        channels: int,
+        repeats: int,
+        width: int,
+        shortcut: bool,
+        groups: int,
+        expansion: float,
     ) -> None:
         super().__init__()
         hidden = int(width * expansion)

@@ -28,7 +28,9 @@ class Detector(nn.Module):
         self.hyp: dict[str, Any] = asdict(LossSettings())
         style = Style(spec.padding, spec.activation)
         self.model = nn.ModuleList([*(build_block(layer, style) for layer in spec.layers[:-1]), Head(spec)])
-        self._last_reader = {source: index for index, layer in enumerate(spec.layers) for source in layer.sources}
+        self._last_reader = {
+            source: index for index, layer in enumerate(spec.layers) for source in layer.sources
+        }
         self._size_multiple = spec.size_multiple
 
     @property

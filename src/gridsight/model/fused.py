@@ -19,7 +19,9 @@ from gridsight.model.norm_silu import Branch, NormKernels, norm_silu
 STEM_CHANNELS = 16  # a 2x2 block has 12 values; tensor cores want a multiple of 8
 
 
-def fused_blocks(detector: Detector, kernels: NormKernels | None, block_stem: bool) -> list[Callable[..., Any]]:
+def fused_blocks(
+    detector: Detector, kernels: NormKernels | None, block_stem: bool
+) -> list[Callable[..., Any]]:
     """A callable for each layer before the head, for `Detector.features` in training mode."""
     layers = detector.spec.layers
     modules: list[Any] = list(detector.model)[:-1]
@@ -39,7 +41,11 @@ def fused_blocks(detector: Detector, kernels: NormKernels | None, block_stem: bo
             ):
                 blocks[index], blocks[index + 1] = nn.Identity(), lambda *pair: pair
     stem = layers[0].options
-    if block_stem and layers[0].block == "Conv" and (stem["kernel"], stem["stride"], stem["groups"]) == (6, 2, 1):
+    if (
+        block_stem
+        and layers[0].block == "Conv"
+        and (stem["kernel"], stem["stride"], stem["groups"]) == (6, 2, 1)
+    ):
         blocks[0] = partial(_stem, kernels, modules[0])
     return blocks
 

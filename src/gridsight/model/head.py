@@ -26,7 +26,12 @@ class Head(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.strides = spec.strides
-        self.nl, self.na, self.nc, self.no = len(spec.anchors), len(spec.anchors[0]), spec.classes, spec.classes + 5
+        self.nl, self.na, self.nc, self.no = (
+            len(spec.anchors),
+            len(spec.anchors[0]),
+            spec.classes,
+            spec.classes + 5,
+        )
         self.register_buffer("stride", torch.tensor(self.strides, dtype=torch.float32), persistent=False)
         self.register_buffer("anchors", torch.tensor(spec.anchors) / self.stride[:, None, None])
         self.m = nn.ModuleList(

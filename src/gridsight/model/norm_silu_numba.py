@@ -19,7 +19,9 @@ BLOCK_ELEMENTS = 16384
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "nsz", "arcp"}, "error_model": "numpy", "cache": True}
 _inner = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 # Only `prange` runs on several threads; the few array expressions are tiny, and would be slow to compile.
-_ONLY_PRANGE = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "fusion"), False)
+_ONLY_PRANGE = dict.fromkeys(
+    ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "fusion"), False
+)
 
 
 @_inner
@@ -66,7 +68,9 @@ def _through_silu(x: Any, given: Any, out: Any, strides: Any, rows: Any, scale: 
 
 
 @_inner
-def _add_products(x: Any, gradient: Any, strides: Any, rows: Any, mean: Any, products: Any, sums: Any) -> None:
+def _add_products(
+    x: Any, gradient: Any, strides: Any, rows: Any, mean: Any, products: Any, sums: Any
+) -> None:
     for row in range(*rows):
         at, to = uint64(row * strides[0]), uint64(row * strides[2])
         for channel in range(uint64(len(mean))):
@@ -76,7 +80,9 @@ def _add_products(x: Any, gradient: Any, strides: Any, rows: Any, mean: Any, pro
 
 
 @_inner
-def _through_norm(x: Any, gradient: Any, strides: Any, rows: Any, scale: Any, slope: Any, offset: Any) -> None:
+def _through_norm(
+    x: Any, gradient: Any, strides: Any, rows: Any, scale: Any, slope: Any, offset: Any
+) -> None:
     for row in range(*rows):
         at, to = uint64(row * strides[0]), uint64(row * strides[2])
         for channel in range(uint64(len(scale))):
@@ -99,7 +105,16 @@ def _total(partial: Any, kind: int, channel: int) -> float:
 
 @numba.njit(parallel=dict(_ONLY_PRANGE), **_OPTIONS)
 def _forward(
-    x: Any, shortcut: Any, out: Any, strides: Any, rows: int, partial: Any, norm: Any, momentum: float, epsilon: float, scratch: Any
+    x: Any,
+    shortcut: Any,
+    out: Any,
+    strides: Any,
+    rows: int,
+    partial: Any,
+    norm: Any,
+    momentum: float,
+    epsilon: float,
+    scratch: Any,
 ) -> None:
     weight, bias, running_mean, running_var = norm
     means, inverse_deviations, scale, shift = scratch[0], scratch[1], scratch[2], scratch[3]
@@ -117,11 +132,21 @@ def _forward(
         scale[channel] = weight[channel] * inverse_deviations[channel]
         shift[channel] = bias[channel] - means[channel] * scale[channel]
     for block in prange(blocks):
-        _activate(x, shortcut, out, (x_stride, shortcut_stride, out_stride), _block_rows(block, blocks, rows), scale, shift)
+        _activate(
+            x,
+            shortcut,
+            out,
+            (x_stride, shortcut_stride, out_stride),
+            _block_rows(block, blocks, rows),
+            scale,
+            shift,
+        )
 
 
 @numba.njit(parallel=dict(_ONLY_PRANGE), **_OPTIONS)
-def _backward(x: Any, given: Any, out: Any, strides: Any, rows: int, partial: Any, statistics: Any, scratch: Any) -> None:
+def _backward(
+    x: Any, given: Any, out: Any, strides: Any, rows: int, partial: Any, statistics: Any, scratch: Any
+) -> None:
     means, inverse_deviations, scale, shift = statistics[0], statistics[1], statistics[2], statistics[3]
     weight_gradient, bias_gradient, slope, offset = scratch[0], scratch[1], scratch[2], scratch[3]
     blocks = len(partial)

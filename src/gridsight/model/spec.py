@@ -100,7 +100,8 @@ def _number(value: Any, name: str, high: float, whole: bool = True) -> Any:
 
 def _parse(config: Any) -> ModelSpec:
     _require(
-        isinstance(config, Mapping) and all(isinstance(config.get(key), list) for key in ("backbone", "head")),
+        isinstance(config, Mapping)
+        and all(isinstance(config.get(key), list) for key in ("backbone", "head")),
         "a model needs `backbone` and `head` lists of [from, repeats, block, arguments].",
     )
     _require("anchors" in config, "this is an anchor-free model (it has no `anchors`). Use a YOLOv5 one.")
@@ -114,7 +115,9 @@ def _parse(config: Any) -> ModelSpec:
     activation_text = str(config.get("activation") or "nn.SiLU()")
     activation = ACTIVATION.fullmatch(activation_text)
     if activation is None or (activation[2] and activation[1] not in ("LeakyReLU", "ELU")):
-        raise _Invalid(f"the activation {activation_text:.40} is custom. Use one of {', '.join(ACTIVATIONS)}.")
+        raise _Invalid(
+            f"the activation {activation_text:.40} is custom. Use one of {', '.join(ACTIVATIONS)}."
+        )
 
     layers: list[Layer] = []
     blocks = 0
@@ -129,8 +132,12 @@ def _parse(config: Any) -> ModelSpec:
     _require(heads == [len(layers) - 1], "the last layer, and no other, must be Detect.")
 
     anchors = _anchors(config["anchors"], [layers[source].stride for source in layers[-1].sources])
-    weights = sum(map(_weights_at_most, layers)) + sum(layers[-1].in_channels) * len(anchors[0]) * (classes + 5)
-    _require(weights <= MAX_WEIGHTS, f"the model has about {weights:,} weights; the limit is {MAX_WEIGHTS:,}.")
+    weights = sum(map(_weights_at_most, layers)) + sum(layers[-1].in_channels) * len(anchors[0]) * (
+        classes + 5
+    )
+    _require(
+        weights <= MAX_WEIGHTS, f"the model has about {weights:,} weights; the limit is {MAX_WEIGHTS:,}."
+    )
     *rows, (sources, *_) = config["backbone"] + config["head"]
     backbone = len(config["backbone"])
     checked = {
@@ -158,7 +165,9 @@ def _layer(row: Any, earlier: list[Layer], depth: float, width: float, multiple:
     _require(block not in FOREIGN_HEADS, f"this is {FOREIGN_HEADS.get(block)} model. Use a detection one.")
     _require(block in ARGUMENTS, f"{block:.40} is a custom block. The known ones are {', '.join(ARGUMENTS)}.")
     defaults = ARGUMENTS[block]
-    _require(len(arguments) <= len(defaults), f"{block} takes at most these arguments: {', '.join(defaults)}.")
+    _require(
+        len(arguments) <= len(defaults), f"{block} takes at most these arguments: {', '.join(defaults)}."
+    )
     given = (None if argument == "None" else argument for argument in arguments)
     options = defaults | dict(zip(defaults, given, strict=False))
     repeats = max(round(repeats * depth), 1) if _number(repeats, "repeats", MAX_BLOCKS) > 1 else 1
@@ -202,7 +211,9 @@ def _check_convolutions(block: str, options: dict[str, Any], in_channels: int) -
     stride = _number(options.get("stride", 1), "the stride", MAX_STRIDE)
     for kernel in kernels:
         odd = _number(kernel, "the kernel", MAX_KERNEL) % 2
-        _require(odd or stride > 1, f"a kernel of {kernel} at stride 1 would shrink the grid. Use an odd one.")
+        _require(
+            odd or stride > 1, f"a kernel of {kernel} at stride 1 would shrink the grid. Use an odd one."
+        )
     centered = (kernels[0] - 1) // 2
     _require(options.pop("padding", None) in (None, centered), f"its padding must be {centered} or None.")
     sides = (in_channels * (4 if block == "Focus" else 1), options["width"])

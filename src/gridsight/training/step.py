@@ -1,0 +1,157 @@
+"""One training step. On a GPU nothing in it makes the host wait, not even the test for NaN."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gridsight.assign import Positives, Targets
+from gridsight.data.loader import Batch
+from gridsight.data.rendering import upload
+from gridsight.loss import level_balance
+from gridsight.model import Detector
+from gridsight.model.fused import fused_blocks
+from gridsight.training.cluster import Cluster
+from gridsight.training.flat import FlatWeights
+from gridsight.training.graph import Graphs
+from gridsight.training.kernels import Kernels
+from gridsight.training.optimizer import Optimizer, norm
+from gridsight.training.recipe import NOMINAL_BATCH, Recipe
+from gridsight.training.schedule import Rates
+from gridsight.training.settings import Settings
+
+# Float16 gradients are scaled up: by half as much after an overflow, and twice as much in 2,000 steps.
+FIRST_SCALE, MAX_SCALE, SCALE_GROWTH = 2.0**10, 2.0**16, 2 ** (1 / 2000)
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+class Step:
+    """Owns the model's weights while it trains."""
+
+    def __init__(
+        self, model: Detector, settings: Settings, recipe: Recipe, kernels: Kernels, cluster: Cluster
+    ) -> None:
+        device = cluster.device
+        self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.recipe, self.kernels, self.cluster = recipe, kernels, cluster
+        self.dtype = working_dtype(device)
+        self.loss_settings = recipe.loss_settings(model.head.nl, model.head.nc, settings.imgsz)
+        self.balance = torch.tensor(level_balance(model.head.nl), device=device)
+        synchronised = settings.sync_bn and cluster.size > 1
+        self.blocks = fused_blocks(model, None if synchronised else kernels.norm, kernels.block_stem)
+
+        self.weights = flat = FlatWeights(model)
+        decay = recipe.hyp["weight_decay"] * settings.batch_size * recipe.batches_per_update / NOMINAL_BATCH
+        self.optimizer = Optimizer(
+            flat, recipe.optimizer, decay, head_prefix=f"model.{len(model.model) - 1}."
+        )
+        self.scale = torch.tensor(FIRST_SCALE if self.dtype == torch.float16 else 1.0, device=device)
+        self.terms = torch.zeros(3, device=device)
+        # What a batch proposes: its gradient, the new running statistics and its three loss terms. The
+        # processes add theirs up, and `_accept` takes the sum or leaves it.
+        self._proposal = torch.zeros(len(flat.vector) + 3, device=device)
+        gradients = flat.views(self._proposal[flat.trained])
+        self._gradients = [gradients[name] for name in flat.trained_names]
+        self._parameters = [flat.tensors[name] for name in flat.trained_names]
+
+        stages = [self._propose, self._accept, self.optimizer.update]
+        # A graph cannot hold ever-changing shapes, and we keep exchanges between processes out of it.
+        if device.type == "cuda" and not (settings.rect or settings.multi_scale or synchronised):
+            stages = list(map(Graphs().wrap, stages))  # type: ignore[arg-type]
+        self._stages = stages
+
+    def __call__(self, batch: Batch, rates: Rates | None) -> Tensor:
+        """Add a batch's gradient, and with `rates` update the weights.
+
+        Returns the box, objectness and class terms `[3]`, which the next call overwrites. They are NaN
+        if the batch gave anything non-finite; it has then changed nothing.
+        """
+        propose, accept, update = self._stages
+        if self.cluster.size == 1:
+            propose(batch.images, batch.labels)
+        else:
+            # Averaging over the whole batch's positives makes the sum what one process would compute.
+            positives = self._assign(batch.images, batch.labels)
+            counts = torch.stack([level.sum() for level in positives.real.split(positives.rows_per_level)])
+            share = len(batch.images) / batch.whole_size
+            propose(batch.images, batch.labels, self.cluster.add_up(counts.float()) * share)
+            self._proposal[self.weights.statistics.start :] *= share
+            self.cluster.add_up(self._proposal)
+        accept()
+        if rates is not None:
+            update(upload(np.array(rates), self.cluster.device))
+        return self.terms
+
+    def _assign(self, images: Tensor, labels: Tensor) -> Positives:
+        head = self.model.head
+        targets = Targets.from_rows(labels, len(images), head.nc)
+        grids = self.model.grids(*images.shape[2:])
+        return self.kernels.assign(
+            targets, head.anchors, grids, self.loss_settings.anchor_t, self.recipe.every_label
+        )
+
+    def _propose(self, images: Tensor, labels: Tensor, counts: Tensor | None = None) -> None:
+        flat, proposal = self.weights, self._proposal
+        statistics = flat.vector[flat.statistics]
+        before = statistics.clone()
+        positives = self._assign(images, labels)
+        with torch.autocast(
+            self.cluster.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False
+        ):
+            objectness, logits = self.model.head.sparse(self.model.features(images, self.blocks), positives)
+        terms, _ = self.kernels.loss(objectness, logits, positives, self.loss_settings, self.balance, counts)
+        total = terms.sum() * (len(images) * self.scale)
+        torch._foreach_copy_(
+            self._gradients, torch.autograd.grad(total, self._parameters, materialize_grads=True)
+        )
+        proposal[flat.statistics] = statistics
+        proposal[-3:] = terms.detach()
+        statistics.copy_(before)
+
+    def _accept(self) -> None:
+        flat, proposal = self.weights, self._proposal
+        gradient, terms = proposal[flat.trained], proposal[-3:]
+        if self.dtype == torch.float16:
+            gradient.div_(self.scale)
+        forward_finite = proposal[flat.statistics.start :].isfinite().all()
+        finite = forward_finite & norm(gradient).isfinite()
+        self.optimizer.gradient.addcmul_(gradient.nan_to_num_(0, 0, 0), finite.float())
+        statistics = flat.vector[flat.statistics]
+        statistics.copy_(proposal[flat.statistics].where(finite, statistics))
+        # An overflow that a lower scale may cure is routine, and is not reported.
+        self.terms.copy_(terms.where(finite | (forward_finite & (self.scale > 1)), torch.nan))
+        if self.dtype == torch.float16:
+            self.scale.copy_((self.scale * SCALE_GROWTH).where(finite, self.scale / 2).clamp(1, MAX_SCALE))
+
+    def averaged_weights(self) -> dict[str, Tensor]:
+        """The state dict of the weights' moving average, on the device."""
+        return self.model.state_dict() | self.weights.views(self.optimizer.average)
+
+    def network(self, weights: dict[str, Tensor]) -> Detector:
+        """A copy of the model with these weights, for inference."""
+        network = copy.deepcopy(self.model).requires_grad_(False)
+        network.load_state_dict(weights)
+        return network.fold_batch_norm()
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything that a step reads and changes, but for the average, as views by name."""
+        vectors = {"weights": self.weights.vector} | self.optimizer.state
+        del vectors["average"]
+        views = {
+            f"{kind}/{name}": view
+            for kind in vectors
+            for name, view in self.weights.views(vectors[kind]).items()
+        }
+        return views | ({"scale": self.scale} if self.dtype == torch.float16 else {})
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        """Take up a saved `state()`. The model must have been built from the saved average."""
+        for name, view in self.state().items():
+            if name != "scale" or name in state:  # a run may move to a card that needs scaling
+                view.copy_(state[name])
