@@ -1,0 +1,6 @@
+"""Measuring a detector's accuracy by the COCO protocol."""
+
+from gridsight.validation.metrics import ClassMetrics, Metrics
+from gridsight.validation.validator import Validator
+
+__all__ = ["ClassMetrics", "Metrics", "Validator"]
