@@ -11,3 +11,8 @@ def share(part: float, whole: float) -> str:
         return "100%" if part else "0%"
     percent = 100 * part / whole
     return "under 0.1%" if percent < 0.1 else f"{min(percent, 99.9):.1f}%"
+
+
+def shortened(text: str, limit: int = 120) -> str:
+    """`text`, less its middle if it is longer than `limit`."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 + 1 :]}"
