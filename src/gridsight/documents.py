@@ -22,6 +22,7 @@ MAX_XML_ELEMENTS = 1_000_000
 MAX_JSON_BYTES = 4096 * MEGABYTE
 MAX_NESTING = 64
 
+_TOO_DEEP = f"is nested past the limit of {MAX_NESTING} levels. Is it the right file?"
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
@@ -109,7 +110,8 @@ class _ValueLoader(_TextLoader):
                 "null": r"~|null|Null|NULL",
                 "bool": r"true|True|TRUE|false|False|FALSE",
                 "int": r"[-+]?(0|[1-9][0-9]{0,30})",
-                "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)|\.nan",
+                "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)"
+                r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
             }.items()
         ],
     }
@@ -166,9 +168,6 @@ def _check_yaml_limits(data: bytes, path: str | Path) -> None:
             raise FileError(path, reason, line)
 
 
-_TOO_DEEP = f"is nested past the limit of {MAX_NESTING} levels. Is it the right file?"
-
-
 def read_xml(path: str | Path) -> tuple[Element, dict[Element, int]]:
     """The root element, with tags in lower case, and each element's line. Entities are refused."""
     data = read_bytes(path, MAX_XML_BYTES)
@@ -210,7 +209,8 @@ def read_xml(path: str | Path) -> tuple[Element, dict[Element, int]]:
     except (ValueError, LookupError):
         raise FileError(path, "declares an encoding that cannot be read. Save it as UTF-8.", 1) from None
     finally:
-        del parser  # the handlers refer to it, and the cycle would keep each tree alive
+        # The handlers refer to the parser, and that cycle would keep each file's tree alive.
+        parser.StartElementHandler = parser.EntityDeclHandler = parser.AttlistDeclHandler = None
     return builder.close(), lines
 
 

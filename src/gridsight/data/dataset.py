@@ -1,5 +1,6 @@
 """A data set in memory: paths and label arrays, whatever format they came from."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gridsight.data.findings import Finding, describe_faults, describe_notes
+from gridsight.data.findings import DROPPED, Finding, describe_faults, describe_notes
 from gridsight.data.identity import content_groups
 from gridsight.data.names import SINGLE_CLASS, match_classes
 from gridsight.errors import InputError
@@ -83,6 +84,7 @@ class Dataset:
     splits: dict[str, Split]  # keys among TASKS; only "train" if the set has no splits
     findings: list[Finding] = field(default_factory=list, repr=False)
     has_splits: bool = True
+    held_out: bool = False  # whether "val" was drawn from the training images
 
     def split(self, task: str) -> Split:
         """One split. A set that has no splits gives its whole self for any task."""
@@ -95,11 +97,17 @@ class Dataset:
 
     def summary(self) -> list[str]:
         """Lines for the terminal: the counts, each kind of note, and the files that were left out."""
+        dropped = Counter(finding.split for finding in self.findings if finding.kind in DROPPED)
         counts = []
         for name, split in self.splits.items():
             text = f"{_counted(len(split), 'image')} with {_counted(len(split.classes), 'label')}"
-            if split.ignored.any():
-                text += f" ({split.ignored.sum():,} crowd or difficult, ignored)"
+            remarks = {
+                "held out of train": self.held_out and name == "val",
+                f"of {len(split.classes) + dropped[name]:,} read": dropped[name] and not self.held_out,
+                f"{split.ignored.sum():,} crowd or difficult, ignored": split.ignored.any(),
+            }
+            if said := ", ".join(remark for remark, applies in remarks.items() if applies):
+                text += f" ({said})"
             counts.append(f"{name} {text}" if self.has_splits else text)
         lines = ["; ".join([f"Data: {_counted(len(self.names), 'class', 'es')}", *counts])]
         lines += describe_notes(self.findings, str(self.root))
@@ -151,7 +159,12 @@ class Dataset:
         held = np.isin(groups, chosen)
         train, val = whole.take(np.flatnonzero(~held)), whole.take(np.flatnonzero(held))
         splits = {"train": train, "val": replace(val, name="val")}
-        return replace(self, splits=splits | self.splits | splits, has_splits=True)
+        return replace(
+            self,
+            splits=splits | {task: self.splits[task] for task in self.splits if task == "test"},
+            has_splits=True,
+            held_out=True,
+        )
 
 
 def _counted(number: int, noun: str, plural: str = "s") -> str:

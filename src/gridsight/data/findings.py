@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gridsight.documents import FileError
-
 # Each kind, with the words that follow its count. What is unambiguous is put right and noted.
 NOTES = {
     "clipped": "boxes clipped to the image",
@@ -17,12 +15,14 @@ NOTES = {
     "background": "images with no label file, taken as background",
     "no_image": "label files with no image",
     "repeated_image": "images listed again, counted once",
+    "shared_labels": "images that share a label file",
     "unlisted": "labelled images that are in no split",
     "resized": "images resized since they were labelled",
     "unused_category": "unused parent categories left out",
     "unlabelled_split": "splits with no labels",
     "identical_images": "images that are also in another split",
 }
+DROPPED = ("zero_area", "outside", "duplicate")  # the notes that each stand for one label fewer
 # What is ambiguous stops the work, or is left out when the user asks for that.
 FAULTS = {
     "pixel_coordinates": "rows in pixels, not fractions",
@@ -48,10 +48,6 @@ class Finding:
     file: str
     line: int | None = None  # from 1; in a JSON file, the annotation's position
     split: str | None = None
-
-    @classmethod
-    def from_error(cls, kind: str, error: FileError) -> "Finding":
-        return cls(kind, error.reason, error.file, error.line)
 
     @property
     def is_fault(self) -> bool:
@@ -87,12 +83,14 @@ def describe_notes(findings: Sequence[Finding], root: str, examples: int = 2) ->
     ]
 
 
-def describe_faults(findings: Sequence[Finding], root: str = "", examples: int = 20) -> list[str]:
-    """Each kind of fault with its count, then a line for each of its first `examples`."""
+def describe_faults(findings: Sequence[Finding], root: str = "") -> list[str]:
+    """Each kind of fault with its count, then a line for each fault; for the first few, if they are many."""
+    faults = [finding for finding in findings if finding.is_fault]
+    shown = len(faults) if len(faults) <= 100 else 10
     lines = []
-    for kind, group in by_kind(finding for finding in findings if finding.is_fault).items():
+    for kind, group in by_kind(faults).items():
         lines.append(f"  {heading(kind, len(group))}")
-        lines += [f"    {fault.place(root)}: {fault.message}" for fault in group[:examples]]
-        if len(group) > examples:
-            lines.append(f"    and {len(group) - examples:,} more, which `gridsight audit --json` lists")
+        lines += [f"    {fault.place(root)}: {fault.message}" for fault in group[:shown]]
+        if len(group) > shown:
+            lines.append(f"    and {len(group) - shown:,} more, which `gridsight audit --json` lists")
     return lines

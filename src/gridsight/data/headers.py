@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +16,19 @@ from gridsight.documents import MEGABYTE, FileError, open_file, read_bytes
 MAX_PIXELS = 250_000_000
 MAX_IMAGE_BYTES = 2000 * MEGABYTE
 IMAGE_SUFFIXES = frozenset(
-    [".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"]
-    + [".pbm", ".pgm", ".pnm", ".ppm"]
+    f".{name}"
+    for name in "avif bmp gif jfif jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
 )
 END_OF_JPEG = b"\xff\xd9"
 ORIENTATION_TAG = 0x0112
+
+# JPEG's markers
+_START_OF_JPEG = b"\xff\xd8"
+_TABLES = frozenset([0xC4, 0xDB, 0xDD])  # Huffman, quantisation, restart interval
+_FRAMES = frozenset([0xC0, 0xC1, 0xC2])  # baseline, extended, progressive
+_METADATA = frozenset([*range(0xE0, 0xF0), 0xFE])
+_EXIF, _SCAN = 0xE1, 0xDA
+_MAX_TABLE_BYTES = 8192
 
 # Named, since Pillow would otherwise try every format it knows, and for some it starts other programs.
 _PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
@@ -39,7 +48,7 @@ def image_size(path: str) -> tuple[int, int]:
     try:
         head = os.read(descriptor, 4096)
         jpeg = parse_jpeg(head)
-        if not jpeg and head.startswith(b"\xff\xd8"):  # cameras put thumbnails and profiles first
+        if not jpeg and head.startswith(_START_OF_JPEG):  # cameras put thumbnails and profiles first
             head += os.read(descriptor, 2**17)
             jpeg = parse_jpeg(head)
         if jpeg and len(head) < size:
@@ -83,36 +92,47 @@ def _with_end_marker(data: bytes, path: str | Path) -> bytes:
 
 
 def parse_jpeg(data: bytes) -> Jpeg | None:
-    """The header of an 8-bit grey or colour JPEG. None for anything else, or if `data` ends too soon.
+    """The header of a sound 8-bit grey or colour JPEG. None for anything else, or if `data` ends too soon.
 
-    Pillow reads the same in ten times as long, which would be most of the time spent on a data set.
+    Pillow's parser reads all the metadata too, which would be most of the time spent on a data set.
     """
-    if not data.startswith(b"\xff\xd8"):
+    if not data.startswith(_START_OF_JPEG):
         return None
-    width = height = orientation = tables = 0
+    width = height = orientation = 0
+    miniature = _START_OF_JPEG  # the same tables, for a picture of one pixel
     position = 2
     try:
         while data[position] == 0xFF:
-            marker = data[position + 1]
-            body = position + 4
-            position += 2 + (data[position + 2] << 8 | data[position + 3])
-            if marker == 0xDA:
-                return (
-                    Jpeg(width, height, orientation or 1, position) if width and height and tables else None
-                )
-            if marker in (0xC0, 0xC1, 0xC2):
-                bits, height, width, channels = struct.unpack_from(">BHHB", data, body)
-                if bits != 8 or channels not in (1, 3) or position != body + 6 + 3 * channels:
-                    return None
-            elif marker == 0xDB:
-                tables += 1
-            elif marker == 0xE1 and not orientation and data.startswith(b"Exif\0\0", body):
-                orientation = exif_orientation(data[body:position])
-            elif not (0xE0 <= marker <= 0xEF or marker in (0xC4, 0xDD, 0xFE)):
-                return None
+            start, marker = position, data[position + 1]
+            position += 2 + (data[start + 2] << 8 | data[start + 3])
+            if marker in _TABLES:
+                miniature += data[start:position]
+            elif marker in _FRAMES:
+                height, width, channels = struct.unpack_from(">HHB", data, start + 5)
+                miniature += data[start : start + 5] + b"\0\1\0\1" + data[start + 9 : position]
+            elif marker == _EXIF and not orientation and data.startswith(b"Exif\0\0", start + 4):
+                orientation = exif_orientation(data[start + 4 : position])
+            elif marker == _SCAN:
+                if width and height and channels != 4 and _decodes(miniature + data[start:position]):
+                    return Jpeg(width, height, orientation or 1, position)
+                break
+            elif marker not in _METADATA:
+                break
+            if len(miniature) > _MAX_TABLE_BYTES:
+                break
     except (IndexError, struct.error):
         pass
     return None
+
+
+@lru_cache(maxsize=256)
+def _decodes(miniature: bytes) -> bool:
+    """Whether the decoder accepts a header's tables. Most images of a data set have the same ones."""
+    try:
+        Image.frombytes("RGB", (1, 1), miniature + END_OF_JPEG, "jpeg", "RGB", "")
+    except (ValueError, OSError):
+        return False
+    return True
 
 
 def exif_orientation(exif: bytes) -> int:

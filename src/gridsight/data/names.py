@@ -23,8 +23,8 @@ def plain_name(name: str) -> str:
 def match_classes(ours: Sequence[str], theirs: Sequence[str], used: Sequence[int]) -> list[int]:
     """For each of the data set's classes, its number in the model, or -1 for an unused one that it lacks.
 
-    Names decide. Position decides only if one side has no real names to go by. Anything else is an
-    error, since a score of one class against another would look like any other score.
+    Names decide. Position decides only if both have as many classes, and one has no real names to go by.
+    Anything else is an error: a score of one class against another would look like any other score.
     """
     if list(ours) == list(theirs):
         return list(range(len(ours)))
@@ -33,9 +33,8 @@ def match_classes(ours: Sequence[str], theirs: Sequence[str], used: Sequence[int
     unmatched = [ours[number] for number in used if numbers[number] < 0]
     if not unmatched:
         return numbers
-    if (_unnamed(theirs) and len(ours) == len(theirs)) or (
-        _unnamed(ours) and len(ours) <= len(theirs) and (list(ours) != [SINGLE_CLASS] or len(theirs) == 1)
-    ):
+    in_place = len(ours) == len(theirs) and all(number in (-1, place) for place, number in enumerate(numbers))
+    if in_place and (_unnamed(ours) or _unnamed(theirs)):
         return list(range(len(ours)))
     raise InputError(
         f"The data set has labels of {_listed(unmatched)}, which the model's classes ({_listed(theirs)}) "

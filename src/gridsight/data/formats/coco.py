@@ -6,15 +6,17 @@ import os
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
-from typing import Any
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gridsight.data.findings import Finding
 from gridsight.data.formats.layout import (
+    LABEL_FOLDERS,
     contents,
     image_folder,
     split_sources,
@@ -31,6 +33,15 @@ _COCO_NAME = re.compile(r"instances_.*\.json|.*coco\.json", re.IGNORECASE)
 _MAX_CATEGORY_BYTES = 16 * MEGABYTE
 _PACKED = struct.Struct("iii??4d")  # laid out as ROW
 _SAMPLES = 16
+_CATEGORIES = rb'"categories"\s*:\s*(?=\[\s*\{)'
+_CATEGORY_ID = rb'"category_id"\s*:\s*"?(-?\d{1,18})'
+_UNKNOWN_CLASS, _MALFORMED = -1, -2  # in place of a row's class
+
+
+class _Category(NamedTuple):
+    id: int
+    name: str
+    parent: str
 
 
 def find_coco_files(folder: str) -> dict[str, str]:
@@ -60,15 +71,15 @@ def _task_of(path: str, in_split_folder: bool = True) -> str | None:
 
 
 def read_coco(files: dict[str, str], tasks: Collection[str]) -> RawDataset:
-    """Read the splits in `tasks`. Classes come from all `files`, matched by name, in the order of their ids."""
-    findings: dict[str, Finding] = {}
+    """Read the splits in `tasks`. Classes come from all `files`, matched by name, in order of id."""
+    # Where files number a class differently, the id that scores are reported under comes first.
+    paths = {task: files[task] for task in ("val", "test", "train") if task in files}
+    categories = {task: _categories(path) for task, path in paths.items()}
+    parents = _unused_parents({paths[task]: found for task, found in categories.items()})
+    keys = {task: _class_keys(found, parents, paths[task]) for task, found in categories.items()}
     ids: dict[tuple[str, int], int] = {}
-    keys = {}
-    # Where files number a class differently, keep the id that scores are reported under.
-    for task in sorted(files, key=("val", "test", "train").index):
-        keys[task] = _categories(files[task], findings)
-        for number, key in keys[task].items():
-            ids.setdefault(key, number)
+    for number, key in chain(*(found.items() for found in keys.values())):
+        ids.setdefault(key, number)
     order = sorted(ids, key=ids.__getitem__)
     if not 0 < len(order) <= MAX_CLASSES:
         path = next(iter(files.values()))
@@ -76,7 +87,7 @@ def read_coco(files: dict[str, str], tasks: Collection[str]) -> RawDataset:
         reason = f"needs COCO's `categories`: 1 to {MAX_CLASSES:,}, each with an `id` and a `name`."
         raise FileError(path, reason)
     classes = {key: index for index, key in enumerate(order)}
-    splits, folders = {}, [os.path.dirname(path) for path in files.values()]
+    splits = {}
     for task in files.keys() & set(tasks):
         split = splits[task] = RawSplit(task, searched="in its `annotations`")
         try:
@@ -84,12 +95,21 @@ def read_coco(files: dict[str, str], tasks: Collection[str]) -> RawDataset:
         except FileError as error:
             split = splits[task] = RawSplit(task)
             split.note("bad_label_file", error.reason, error.file, error.line)
-    root = os.path.commonpath(folders)
-    if os.path.basename(root).lower().startswith("annotation"):
-        root = os.path.dirname(root)
-    names = [name for name, _ in order]
-    notes = list(findings.values())
-    return RawDataset(root, names, splits, category_ids=[ids[key] for key in order], findings=notes)
+    notes = [
+        Finding(
+            "unused_category", f"has a parent category {name[:80]!r} with no labels, which is no class.", path
+        )
+        for name, path in {parent.name: path for parent, path in parents.items()}.items()
+    ]
+    names, category_ids = [name for name, _ in order], [ids[key] for key in order]
+    return RawDataset(_root(files.values(), splits.values()), names, splits, True, category_ids, notes)
+
+
+def _root(files: Iterable[str], splits: Iterable[RawSplit]) -> str:
+    home = Path(os.path.commonpath([os.path.dirname(path) for path in files]))
+    images = [Path(image) for split in splits for image in split.images[:1]]
+    beside = any(image.is_relative_to(home.parent) and not image.is_relative_to(home) for image in images)
+    return str(home.parent if beside or home.name.lower() in LABEL_FOLDERS else home)
 
 
 @contextmanager
@@ -108,45 +128,51 @@ def _has_categories(path: str) -> bool:
     return False
 
 
-def _categories(path: str, findings: dict[str, Finding]) -> dict[int, tuple[str, int]]:
-    """Each category's id, with its name and how many before it share that name.
+def _categories(path: str) -> list[_Category]:
+    """The first `categories` in a file that is a list of them, in order of id.
 
     They are picked out without parsing the whole file, which for a split that nobody asked for would
     take far longer than the work in hand.
     """
     with _mapped(path) as data:
-        categories = _category_list(data)
-        parents = {parent for _, _, parent in categories}
-        suspects = {number for number, name, parent in categories if name in parents and parent != name}
-        if suspects:
-            suspects -= {int(match[1]) for match in re.finditer(rb'"category_id"\s*:\s*"?(-?\d{1,18})', data)}
+        starts = [match.end() for match in islice(re.finditer(_CATEGORIES, data), _SAMPLES)]
+        for start in starts:
+            text = data[start : start + _MAX_CATEGORY_BYTES].decode(errors="replace")
+            with suppress(ValueError, TypeError, KeyError, RecursionError):
+                return sorted(set(map(_category, json.JSONDecoder().raw_decode(text)[0])))
+    return []
+
+
+def _category(entry: dict[str, Any]) -> _Category:
+    number, name = int(_id_text(entry["id"])), _id_text(entry["name"])
+    return _Category(number, name.strip(), str(entry.get("supercategory") or "").strip())
+
+
+def _unused_parents(categories: dict[str, list[_Category]]) -> dict[_Category, str]:
+    """Categories that stand above others and have no labels in any file, each with a file that lists it."""
+    unused, used = {}, set()
+    for path, found in categories.items():
+        above = {category.parent for category in found}
+        if parents := [each for each in found if each.name in above and each.parent != each.name]:
+            with _mapped(path) as data:
+                numbers = {int(number) for number in set(re.findall(_CATEGORY_ID, data))}
+            used |= {parent for parent in parents if parent.id in numbers}
+            unused |= dict.fromkeys(parents, path)
+    return {parent: path for parent, path in unused.items() if parent not in used}
+
+
+def _class_keys(
+    categories: list[_Category], left_out: Collection[_Category], path: str
+) -> dict[int, tuple[str, int]]:
+    """For each id, what identifies its class across files: its name, and how many before it share that."""
     keys: dict[int, tuple[str, int]] = {}
     repeats: defaultdict[str, Iterator[int]] = defaultdict(count)
-    for number, name, _ in sorted(set(categories)):
-        if number in keys:
-            raise FileError(path, f"has two categories with the id {number}. Give each its own.")
-        if number in suspects:
-            message = f"has a parent category {name[:80]!r} with no labels, which is no class."
-            findings.setdefault(name, Finding("unused_category", message, path))
-        else:
-            keys[number] = (name, next(repeats[name]))
+    for category in categories:
+        if category.id in keys:
+            raise FileError(path, f"has two categories with the id {category.id}. Give each its own.")
+        if category not in left_out:
+            keys[category.id] = (category.name, next(repeats[category.name]))
     return keys
-
-
-def _category_list(data: Any) -> list[tuple[int, str, str]]:
-    """Id, name and parent of the first `categories` that is a list of such objects."""
-    for match, _ in zip(re.finditer(rb'"categories"\s*:\s*(?=\[\s*\{)', data), range(_SAMPLES), strict=False):
-        text = data[match.end() : match.end() + _MAX_CATEGORY_BYTES].decode(errors="replace")
-        with suppress(ValueError, TypeError, KeyError, RecursionError):
-            return [
-                (
-                    int(_id_text(entry["id"])),
-                    str(entry["name"]).strip(),
-                    str(entry.get("supercategory")).strip(),
-                )
-                for entry in json.JSONDecoder().raw_decode(text)[0]
-            ]
-    return []
 
 
 def _id_text(value: Any) -> str:
@@ -168,11 +194,11 @@ def _read_split(split: RawSplit, path: str, classes: dict[str, int]) -> None:
         except TypeError:
             return None
         try:
-            number = classes.get(_id_text(entry["category_id"]), -1)
+            number = classes.get(_id_text(entry["category_id"]), _UNKNOWN_CLASS)
             crowd = entry.get("iscrowd") in (1, "1")
             return _PACKED.pack(image, number, 0, crowd, crowd, *_corners(entry))
         except (ValueError, TypeError, KeyError, OverflowError):
-            return _PACKED.pack(image, -2, 0, False, False, 0, 0, 0, 0)
+            return _PACKED.pack(image, _MALFORMED, 0, False, False, 0, 0, 0, 0)
 
     document = read_json(path, shrink)
     images = document.get("images") if isinstance(document, dict) else None
@@ -184,7 +210,7 @@ def _read_split(split: RawSplit, path: str, classes: dict[str, int]) -> None:
     places = _read_images(split, path, images)
     del document, images
 
-    nameless = _PACKED.pack(-1, -2, 0, False, False, 0, 0, 0, 0)
+    nameless = _PACKED.pack(-1, _MALFORMED, 0, False, False, 0, 0, 0, 0)
     packed = bytearray()
     for entry in annotations:
         packed += entry if isinstance(entry, bytes) else nameless
@@ -197,14 +223,14 @@ def _read_split(split: RawSplit, path: str, classes: dict[str, int]) -> None:
         split.note("missing_image", message, path, line)
     rows = rows[rows["image"] >= 0]
     split.reject_rows(
-        rows[rows["class"] == -1],
+        rows[rows["class"] == _UNKNOWN_CLASS],
         "bad_class",
         lambda _: (
             "is an annotation whose `category_id` is not in `categories`. Correct it, or add the category."
         ),
     )
     split.reject_rows(
-        rows[rows["class"] == -2],
+        rows[rows["class"] == _MALFORMED],
         "bad_label_file",
         lambda _: (
             "is an annotation without a `category_id` and a `bbox` of four numbers. Correct or remove it."
@@ -234,7 +260,7 @@ def _read_images(split: RawSplit, path: str, entries: list[Any]) -> dict[str, in
             name = typed_path(entry.get("file_name") or "/".join(entry["coco_url"].split("/")[-2:]))
             size = [float(entry.get(side) or 0) for side in ("width", "height")]
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
-            reason = f"needs an `id`, a `file_name` and a size in numbers for image {position}. Correct that entry."
+            reason = f"needs an `id`, a `file_name` and a size in numbers for image {position}. Correct it."
             raise FileError(path, reason) from None
         if records.setdefault(key, (name, size, entry["id"]))[0] != name:
             raise FileError(path, f"gives the id {key[:80]} to two images. Give each its own.")

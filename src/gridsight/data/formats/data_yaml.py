@@ -3,14 +3,17 @@
 import os
 import re
 from collections.abc import Collection
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from gridsight.data.formats.layout import (
-    IMAGE_FOLDERS,
     LabelFinder,
     gather_images,
+    is_part,
     label_folders,
     note_unclaimed,
+    suffix,
     tails,
     task_named,
     typed_path,
@@ -21,7 +24,7 @@ from gridsight.data.names import MAX_CLASSES, placeholder_names
 from gridsight.documents import FileError, read_yaml
 
 _NOTHING = (None, "", "null", "None", "~")
-_ROBOFLOW_ENTRY = re.compile(r"\.\.[/\\]((train|valid|test)[/\\]images)[/\\]?")
+_ROBOFLOW_ENTRY = re.compile(r"^\.\.[/\\]((train|valid|test)[/\\]images)[/\\]?$")
 
 
 def read_data_yaml(path: str, tasks: Collection[str]) -> RawDataset:
@@ -30,7 +33,7 @@ def read_data_yaml(path: str, tasks: Collection[str]) -> RawDataset:
     entries = _entries(settings, path)
     base, sources = _locate(entries, settings.get("path"), path)
     places = [source for found in sources.values() for source in found]
-    names = _names(settings, path, base)
+    names = _names(settings.get("names"), path, base)
     if names is None:
         names = names_near([os.path.dirname(path), base, *label_folders(places[0])])
     count = _whole_number(settings, "nc", path)
@@ -72,7 +75,7 @@ def _entries(settings: Any, path: str) -> dict[str, list[str]]:
                 raise FileError(path, f"must give a folder, a list file, or a list of those for `{key}`.")
             entries.setdefault(task, []).extend(map(typed_path, values))
     if not entries:
-        reason = "names no split. A data YAML has lines such as `train: images/train`, with a space after the colon."
+        reason = "names no split. A data YAML has lines such as `train: images/train`; mind the space."
         raise FileError(path, reason)
     return entries
 
@@ -80,74 +83,81 @@ def _entries(settings: Any, path: str) -> dict[str, list[str]]:
 def _locate(entries: dict[str, list[str]], stated: Any, path: str) -> tuple[str, dict[str, list[str]]]:
     """The folder that entries are relative to, and each entry as an absolute path."""
     home = os.path.dirname(path)
-    if stated not in _NOTHING and not isinstance(stated, str):
-        raise FileError(path, "must give one folder for `path`.")
-    stated = "" if stated in _NOTHING else typed_path(stated)
-    # YOLOv5 keeps its YAMLs in `data/`, and takes their paths from the folder above.
-    bases = [os.path.join(start, stated) for start in (home, os.path.dirname(home), os.curdir)]
-    bases[1:1] = [home] if not stated else []
-    bases += [os.path.join(home, tail) for tail in tails(stated)] + [home]
-    # Beside the YAML wins over a guess: above it may lie another data set of the same layout.
-    guesses = bases[1:3] if stated in ("", os.curdir) else []
-    bases = [base for base in bases if base not in guesses or base == home] + guesses
-
-    everything = [entry for found in entries.values() for entry in found]
-    exported = {entry: match[1] for entry in everything if (match := _ROBOFLOW_ENTRY.fullmatch(entry))}
-    for base in bases:
-        for respelled in (exported, {}):
-            relative = [respelled.get(entry, entry) for entry in everything if not os.path.isabs(entry)]
-            if any(os.path.exists(os.path.join(base, entry)) for entry in relative):
-                return os.path.abspath(base), {
-                    task: [_moved(respelled.get(entry, entry), base, home) for entry in found]
-                    for task, found in entries.items()
-                }
-    base = bases[0] if os.path.isdir(bases[0]) else home
+    bases = _bases(stated, path)
+    typed = list(dict.fromkeys(chain(*entries.values())))
+    # Roboflow writes `../train/images` for a folder beside the YAML. One above it would be another set's.
+    unexported = {entry: _ROBOFLOW_ENTRY.sub(r"\1", entry) for entry in typed}
+    options = [
+        (base, spelling) for base in bases for spelling in (unexported, dict(zip(typed, typed, strict=True)))
+    ]
+    base, spelling = next(
+        (
+            (base, spelling)
+            for base, spelling in options
+            if any(
+                os.path.exists(os.path.join(base, entry))
+                for entry in spelling.values()
+                if not os.path.isabs(entry)
+            )
+        ),
+        (bases[0] if os.path.isdir(bases[0]) else home, unexported),
+    )
+    places = {entry: os.path.abspath(os.path.join(base, spelling[entry])) for entry in typed}
+    for absolute in (True, False):
+        # Where one entry is right, the file was written for this computer, and the others are missing.
+        alike = [entry for entry in typed if os.path.isabs(entry) == absolute]
+        if not any(os.path.exists(places[entry]) for entry in alike):
+            moved = {entry: _moved(places[entry], home) for entry in alike}
+            if len(set((places | moved).values())) == len(set(places.values())):
+                places |= moved
     return os.path.abspath(base), {
-        task: [_moved(e, base, home) for e in found] for task, found in entries.items()
+        task: [places[entry] for entry in found] for task, found in entries.items()
     }
 
 
-def _moved(entry: str, base: str, home: str) -> str:
-    """An entry as it stands if that exists, else the longest end of it that lies beside the YAML."""
-    literal = os.path.abspath(os.path.join(base, entry))
-    ends = (os.path.join(home, tail) for tail in tails(entry) if tail and not tail.startswith(os.pardir))
-    return os.path.abspath(next(filter(os.path.exists, [literal, *ends]), literal))
+def _bases(stated: Any, path: str) -> list[str]:
+    """What `path:` may mean, the likeliest first."""
+    if stated not in _NOTHING and not isinstance(stated, str):
+        raise FileError(path, "must give one folder for `path`.")
+    home, stated = os.path.dirname(path), "" if stated in _NOTHING else typed_path(stated)
+    # YOLOv5 keeps its YAMLs in `data/`, and takes their paths from the folder above.
+    literal = [os.path.join(start, stated) for start in (home, os.path.dirname(home), os.curdir)]
+    return [*literal, *(os.path.join(home, tail) for tail in tails(stated)), home]
+
+
+def _moved(place: str, home: str) -> str:
+    """The longest end of the absolute path `place` that lies in the folder `home`, else `place` itself."""
+    ends = (os.path.join(home, tail) for tail in tails(place) if tail)
+    return next(filter(os.path.exists, chain([place], ends)), place)
 
 
 def _root(places: list[str], base: str) -> str:
-    """The smallest folder with the splits and their labels in it."""
+    """The smallest folder in `base` that holds the splits and their labels; else the first split's."""
     tops = []
     for place in places:
         top = os.path.dirname(place) if os.path.isfile(place) else place
-        while top != os.path.dirname(top) and (
-            os.path.basename(top).lower() in IMAGE_FOLDERS or task_named(os.path.basename(top))
-        ):
+        while top != base and is_part(os.path.basename(top)):
             top = os.path.dirname(top)
         tops.append(top)
-    inside = [top for top in tops if os.path.join(top, "").startswith(os.path.join(base, ""))]
+    inside = [top for top in tops if Path(top).is_relative_to(base)]
     return os.path.commonpath(inside) if inside else tops[0]
 
 
-def _names(settings: dict[Any, Any], path: str, base: str) -> list[str] | None:
-    names = settings.get("names")
+def _names(names: Any, path: str, base: str) -> list[str] | None:
     if names in _NOTHING:
         return None
-    if isinstance(names, str) and re.search(r"\.(names|txt)$", names):
-        return read_names(_moved(typed_path(names), base, os.path.dirname(path)))
-    if isinstance(names, list) and names and all(isinstance(name, dict) for name in names):
-        names = (
-            {key: name for pair in names for key, name in pair.items()}
-            if len({key for pair in names for key in pair}) == len(names)
-            else None
+    if isinstance(names, str) and suffix(names) in (".names", ".txt"):
+        return read_names(
+            _moved(os.path.abspath(os.path.join(base, typed_path(names))), os.path.dirname(path))
         )
-    if isinstance(names, dict):
-        numbered = {int(key): name for key, name in names.items() if re.fullmatch(r"[0-9]{1,5}", str(key))}
-        if len(numbered) < len(names) or not names:
+    maps = names if isinstance(names, list) else [names]  # people also type `- 0: cat`
+    if maps and all(isinstance(part, dict) for part in maps):
+        pairs = [pair for part in maps for pair in part.items()]
+        numbered = {int(key): name for key, name in pairs if re.fullmatch("[0-9]{1,5}", str(key))}
+        if not 0 < len(numbered) == len(pairs):
             raise FileError(path, "must number its `names` from 0, each once, as in `0: cat`.")
         # A gap is a class that was deleted. Its number stays taken, so that the labels keep their meaning.
-        names = [
-            numbered.get(number, name) for number, name in enumerate(placeholder_names(max(numbered) + 1))
-        ]
+        names = [numbered.get(*pair) for pair in enumerate(placeholder_names(max(numbered) + 1))]
     if not (
         isinstance(names, list) and 0 < len(names) <= MAX_CLASSES and all(isinstance(n, str) for n in names)
     ):

@@ -3,10 +3,13 @@
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
 
-from gridsight.data.formats.raw import RawSplit
+from gridsight.data.formats.raw import RawSplit, stem
 from gridsight.data.headers import IMAGE_SUFFIXES
 from gridsight.documents import MEGABYTE, FileError, decode_lines, read_bytes
 
@@ -25,6 +28,11 @@ def task_named(name: str) -> str | None:
         if re.fullmatch(rf"({words})[ _-]?(\d{{4}}|set|data|images|imgs)?", name, re.IGNORECASE):
             return task
     return None
+
+
+def is_part(name: str) -> bool:
+    """Whether a folder of this name is a part of a data set, rather than the whole."""
+    return bool(task_named(name)) or name.lower() in IMAGE_FOLDERS + LABEL_FOLDERS
 
 
 def suffix(name: str) -> str:
@@ -51,20 +59,22 @@ def contents(folder: str) -> tuple[list[str], list[str]]:
 
 def child(folder: str, *names: str) -> str | None:
     """The file or folder in `folder` that has the first of these lower-case names, in any case."""
-    present = {name.lower(): name for name in sorted(sum(contents(folder), []))}
+    present = {name.lower(): name for name in sorted(chain(*contents(folder)))}
     return next((os.path.join(folder, present[name]) for name in names if name in present), None)
 
 
-def images_under(folder: str, above: frozenset[str] = frozenset()) -> list[str]:
-    real = os.path.realpath(folder)
-    if real in above:  # a link back up the tree
-        return []
-    files, folders = contents(folder)
-    prefix = os.path.join(folder, "")
-    images = [prefix + name for name in files if suffix(name) in IMAGE_SUFFIXES]
-    for name in folders:
-        images += images_under(prefix + name, above | {real})
-    return images
+def images_under(folder: str, skipped: Iterable[str] = ()) -> Iterator[str]:
+    """Every image at any depth, except in the `skipped` folders. Links are followed, to each folder once."""
+    seen = set(map(os.path.realpath, skipped))
+    waiting = [folder]
+    while waiting:
+        folder = waiting.pop()
+        if (real := os.path.realpath(folder)) not in seen:
+            seen.add(real)
+            files, folders = contents(folder)
+            prefix = os.path.join(folder, "")
+            yield from [prefix + name for name in files if suffix(name) in IMAGE_SUFFIXES]
+            waiting += [prefix + name for name in reversed(folders)]
 
 
 def image_folder(folder: str) -> str:
@@ -79,7 +89,10 @@ def split_sources(folder: str) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for name in contents(parent)[1]:
             if task := task_named(name):
-                found.setdefault(task, []).append(image_folder(os.path.join(parent, name)))
+                source = image_folder(os.path.join(parent, name))
+                # A project's `training` or `test` folder may hold code, and be no split at all.
+                if parent != folder or os.path.dirname(source) != folder or any(images_under(source)):
+                    found.setdefault(task, []).append(source)
         if found:
             return found
     files = contents(folder)[0]
@@ -177,53 +190,58 @@ def name_key(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).lower()
 
 
+class _Listing(NamedTuple):
+    prefix: str  # the folder, with a separator at its end
+    exact: dict[str, str]  # file names by stem
+    loose: dict[str, str]  # the same by `name_key`
+
+
 @dataclass
 class LabelFinder:
-    """Pairs images with the label files of the same stem: in the twin of an `images` folder, or beside them."""
+    """Pairs each image with the label file of the same stem, in one of its `label_folders`."""
 
     extension: str
-    _listings: dict[str, list[tuple[str, dict[str, str], dict[str, str]]]] = field(default_factory=dict)
+    _listings: dict[str, list[_Listing]] = field(default_factory=dict)
 
     def find(self, image: str) -> str:
         folder, _, name = image.rpartition(os.sep)
-        stem = name.rpartition(".")[0]
+        bare = name.rpartition(".")[0]
         for prefix, exact, loose in self._listing(folder):
-            # `photo.jpg.txt` is how some tools name them.
-            if found := exact.get(stem) or exact.get(name) or loose.get(name_key(stem)):
+            # Some tools write `photo.jpg.txt`.
+            if found := exact.get(bare) or exact.get(name) or loose.get(name_key(bare)):
                 return prefix + found
         return ""
 
-    def _listing(self, folder: str) -> list[tuple[str, dict[str, str], dict[str, str]]]:
+    def _listing(self, folder: str) -> list[_Listing]:
         if folder not in self._listings:
             listings = self._listings[folder] = []
             for place in label_folders(folder):
                 names = sorted(name for name in contents(place)[0] if suffix(name) == self.extension)
-                exact = {name[: -len(self.extension)]: name for name in names}
-                if exact:
-                    loose = {name_key(stem): name for stem, name in exact.items()}
-                    listings.append((os.path.join(place, ""), exact, loose))
+                if exact := {name[: -len(self.extension)]: name for name in names}:
+                    loose = {name_key(bare): name for bare, name in exact.items()}
+                    listings.append(_Listing(os.path.join(place, ""), exact, loose))
         return self._listings[folder]
 
     def attach(self, split: RawSplit) -> None:
-        split.label_files = [self.find(image) for image in split.images]
-        if split.images:
-            example = split.images[0].rpartition(".")[0] + self.extension
-            split.searched = f"such as {os.path.basename(example)}, beside the images or in a `labels` folder"
+        split.label_files = list(map(self.find, split.images))
+        shared = {path for path, count in Counter(split.label_files).items() if path and count > 1}
+        for index, path in enumerate(split.label_files if shared else ()):
+            if path in shared and stem(path) != stem(split.images[index]):
+                split.label_files[index] = ""  # `A.jpg` does not get the labels of `a.jpg`
+            elif path in shared:
+                message = "has the same stem as another image, so both get one file's labels."
+                split.note("shared_labels", message, split.images[index])
+        for image in split.images[:1]:
+            name = stem(image) + self.extension
+            split.searched = f"in files such as {name!r}, beside the images or in a matching `labels` folder"
 
     def unclaimed(self, split: RawSplit) -> list[str]:
         """Label files that lie among this split's, and belong to none of its images."""
         folders = {image.rpartition(os.sep)[0] for image in split.images}
-        present = {
-            prefix + name
-            for folder in folders
-            for prefix, exact, _ in self._listing(folder)
-            for name in exact.values()
-        }
-        return sorted(
-            path
-            for path in present.difference(split.label_files)
-            if not (_NOT_LABELS.match(name := os.path.basename(path)) or task_named(name.rpartition(".")[0]))
-        )
+        listings = {listing.prefix: listing for folder in folders for listing in self._listing(folder)}
+        present = {prefix + name for prefix, exact, _ in listings.values() for name in exact.values()}
+        spare = present.difference(split.label_files)
+        return sorted(path for path in spare if not (_NOT_LABELS.match(stem(path)) or task_named(stem(path))))
 
 
 def label_folders(folder: str) -> list[str]:
@@ -243,13 +261,19 @@ def label_folders(folder: str) -> list[str]:
 def _label_children(parent: str, below: list[str]) -> list[str]:
     # Asking for each spelling is cheaper than listing a parent that may hold a million files.
     spellings = [spell(name) for name in LABEL_FOLDERS for spell in (str, str.title, str.upper)]
-    found = {}
+    found: dict[str, str] = {}
     for path in (os.path.join(parent, name, *below) for name in spellings):
         if os.path.isdir(path):
-            found[path.lower()] = found.get(path.lower(), path)
+            found.setdefault(path.lower(), path)
     return list(found.values())
 
 
 def note_unclaimed(split: RawSplit, label_files: Iterable[str]) -> None:
     for path in label_files:
         split.note("no_image", "has no image of the same name, so its labels are not used.", path)
+
+
+def note_unlisted(splits: dict[str, RawSplit], images: Iterable[str]) -> None:
+    first = splits.get("train") or next(iter(splits.values()))
+    for image in sorted(images):
+        first.note("unlisted", "has labels but is in no split, so it is not used.", image)

@@ -9,11 +9,10 @@ import numpy as np
 
 from gridsight.data.formats.layout import (
     MAX_LIST_BYTES,
-    LabelFinder,
     child,
     contents,
     name_key,
-    note_unclaimed,
+    note_unlisted,
     set_images,
     suffix,
     task_named,
@@ -45,14 +44,14 @@ def read_voc(root: str, splits: dict[str, RawSplit]) -> RawDataset:
     return RawDataset(root, names, splits)
 
 
-def pair_by_filename(split: RawSplit, finder: LabelFinder) -> None:
-    """Give each XML file that shares no image's stem to the image that its `<filename>` names."""
+def pair_by_filename(split: RawSplit, paths: list[str]) -> list[str]:
+    """Give XML files that share no image's stem to the image in their `<filename>`, and return the others."""
     free = defaultdict(list)
     for index, (image, label_file) in enumerate(zip(split.images, split.label_files, strict=True)):
         if not label_file:
             free[name_key(stem(image))].append(index)
     unclaimed = []
-    for path in finder.unclaimed(split):
+    for path in paths:
         try:
             named = _text(read_xml(path)[0], "filename") if free else ""
         except FileError:
@@ -62,7 +61,7 @@ def pair_by_filename(split: RawSplit, finder: LabelFinder) -> None:
             split.label_files[candidates.pop()] = path
         else:
             unclaimed.append(path)
-    note_unclaimed(split, unclaimed)
+    return unclaimed
 
 
 def _stem_key(name: str) -> str:
@@ -96,20 +95,17 @@ def divide(whole: RawSplit, lists: dict[str, str], top: str) -> dict[str, RawSpl
         name = image.removeprefix(os.path.join(top, "")).rpartition(".")[0]
         for key in {name, name_key(name), name_key(stem(image))}:
             by_name[key].append(image)
-    splits, listed = {}, {}
+    splits = {task: RawSplit(task, searched=whole.searched) for task in lists}
+    listed: dict[str, list[str]] = {task: [] for task in lists}
     for task, path in lists.items():
-        split, images = (
-            splits.setdefault(task, RawSplit(task, searched=whole.searched)),
-            listed.setdefault(task, []),
-        )
         for number, line in enumerate(decode_lines(read_bytes(path, MAX_LIST_BYTES), path), 1):
             name = typed_path(line)
             keys = (name, _stem_key(name), _stem_key(os.path.basename(name)))
             if found := next(filter(None, map(by_name.get, keys)), None):
-                images += found
+                listed[task] += found
             elif line:
                 message = f"names {line[:200]!r}, but there is no such image. Restore it, or remove the line."
-                split.note("missing_image", message, path, number)
+                splits[task].note("missing_image", message, path, number)
     if stem(lists.get("train", "")).lower() == "trainval":
         listed["train"] = list(set(listed["train"]).difference(listed.get("val", ())))
     for task, split in splits.items():
@@ -118,9 +114,7 @@ def divide(whole: RawSplit, lists: dict[str, str], top: str) -> dict[str, RawSpl
     first = splits.get("train") or next(iter(splits.values()))
     for finding in whole.findings:
         first.note(finding.kind, finding.message, finding.file, finding.line)
-    for image in sorted(label_files.keys() - set().union(*listed.values())):
-        if label_files[image]:
-            first.note("unlisted", "is in no ImageSets list, so its labels are not used.", image)
+    note_unlisted(splits, filter(label_files.get, label_files.keys() - set().union(*listed.values())))
     return splits
 
 

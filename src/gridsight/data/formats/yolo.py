@@ -113,8 +113,8 @@ def _read_typed_numbers(lines: list[str], path: str) -> tuple[array, array]:
     widths, values = array("q"), array("d")
     for number, line in enumerate(lines, 1):
         words = line.partition("#")[0].replace(";", " ").split()
-        if len(words) < 5:
-            words = " ".join(words).replace(",", " ").split() if len(words) == 1 else words
+        if len(words) == 1:
+            words = words[0].rstrip(",").split(",") if words[0].strip(",") else []
         for word in words:
             try:
                 values.append(float(re.sub(r"(?<=\d),(?=\d)", ".", word).removesuffix(",")))
@@ -172,12 +172,12 @@ def _rows(
         "not_a_number": (finite, "holds NaN or infinity. Correct or remove the row."),
         "bad_class": (
             (classes >= 0) & (classes < limit) & (classes == np.floor(classes)),
-            f"has class {{number:g}}, but the classes are 0 to {limit - 1:,}. Correct the row, or name the class.",
+            "has class {number:g}, but the classes are 0 to {last:,}. Correct the row, or name the class.",
         ),
         "pixel_coordinates": (
             (np.abs(numbers - 0.5) <= 0.5 + _MAX_OVERSHOOT).all(1),
-            "holds {furthest:g}, but coordinates are fractions from 0 to 1. If these are pixels, divide x and "
-            "width by the image's width, and y and height by its height.",
+            "holds {furthest:g}, but coordinates are fractions from 0 to 1. If these are pixels, divide x "
+            "and width by the image's width, and y and height by its height.",
         ),
     }
     sound = np.ones(len(rows), bool)
@@ -186,7 +186,8 @@ def _rows(
 
         def message(index: int, failed: np.ndarray = failed, wording: str = wording) -> str:
             row = failed[index]
-            return wording.format(width=widths[row], number=classes[row], furthest=max(numbers[row], key=abs))
+            furthest = max(numbers[row], key=abs)
+            return wording.format(width=widths[row], number=classes[row], last=limit - 1, furthest=furthest)
 
         split.reject_rows(rows[failed], kind, message)
         sound &= passed
