@@ -33,7 +33,11 @@ def pad(
         raise InputError(f"There is no fill mode {mode!r}. Choose from: {', '.join(MODES)}")
     if mode != "constant" and value:
         raise InputError(f"A fill value belongs to the mode 'constant', not to {mode!r}")
-    padding = padding_of(amounts, x.ndim)
+    if value and not (x.is_floating_point() or x.is_complex() or x.is_quantized or x.dtype == torch.bool):
+        limits = torch.iinfo(x.dtype)
+        if not limits.min <= value <= limits.max:  # PyTorch would turn -1 into 255
+            raise InputError(f"The fill value {value} does not fit {x.dtype}")
+    padding = _padding_of(amounts, x.ndim)
     for axis, (before, after) in enumerate(padding.pads, -len(padding.pads)):
         cropped = sum(-amount for amount in (before, after) if surely(amount < 0))
         if surely(cropped > x.shape[axis]):
@@ -43,7 +47,7 @@ def pad(
     return _copy_outwards(x, padding, mode)
 
 
-def padding_of(amounts: Any, axes: int) -> Padding:
+def _padding_of(amounts: Any, axes: int) -> Padding:
     """What `pad` takes `amounts` to mean for a tensor with this many axes."""
     if isinstance(amounts, Padding):
         padding = amounts

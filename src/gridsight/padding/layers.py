@@ -75,6 +75,8 @@ class _Conv(Sliding, nn.modules.conv._ConvNd):
         settings: list[Any] = [kernel, stride, 0, dilation, groups, bias, mode, device, dtype]
         super().__init__(in_channels, out_channels, *settings)
         self.padding = self._setting(padding)
+        if type(self.padding[0]) is int:  # code that is written for torch.nn's layers reads this
+            self._reversed_padding_repeated_twice = Padding.evenly(self.padding).torch
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         own = self.padding
@@ -315,7 +317,7 @@ class _AvgPool(_Pool):
     def _mean_of_real_cells(self, x: Tensor, route: Route) -> Tensor:
         if isinstance(x, Tensor) and not x.is_floating_point():
             return self._mean_of_real_cells(x.double(), route).to(x.dtype)
-        cells = torch.constant_pad_nd(x.new_ones([1, *self._sizes(x)]), route.fill)
+        cells = torch.constant_pad_nd(torch.ones_like(x.narrow(-self.axes - 1, 0, 1)), route.fill)
         share = self._pool(cells, route.own, False)
         # A window that holds padding alone gives 0.
         return self._pool(torch.constant_pad_nd(x, route.fill), route.own, False) / share.masked_fill(

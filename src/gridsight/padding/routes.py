@@ -69,7 +69,7 @@ def _cropping_pays(shape: Sequence[int], weight_shape: Sequence[int], counts: li
 
     Strided depthwise convolutions are the usual case.
     """
-    wanted, made = prod(count[0] for count in counts), prod(count[1] for count in counts)
+    wanted, made = prod([count[0] for count in counts]), prod([count[1] for count in counts])
     read, written = prod(shape[-len(counts) - 1 :]), weight_shape[0] * wanted
     surplus_products = (made - wanted) * prod(weight_shape)
     return (

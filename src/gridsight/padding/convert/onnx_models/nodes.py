@@ -26,7 +26,7 @@ OTHER_KINDS: dict[str, Kind] = {"ConvInteger": "conv", "QLinearConv": "conv", "L
 _MODES = {b"constant": "constant", b"reflect": "reflect", b"edge": "replicate", b"wrap": "circular"}
 _RULES = {name.encode(): rule for rule, name in AUTO_PAD.items()}
 _NEVER_NEGATIVE = ("Relu", "Sigmoid", "HardSigmoid", "Softmax", "Abs", "Exp")
-_KEEP_SIGNS = ("Identity", "Concat", "Add", "Mul", "Transpose", "MaxPool")
+_KEEP_SIGNS = ("Identity", "Concat", "Transpose", "MaxPool")
 
 
 def read_pad(scope: Scope, node: NodeProto, shapes: Shapes) -> Pad:
@@ -38,7 +38,7 @@ def read_pad(scope: Scope, node: NodeProto, shapes: Shapes) -> Pad:
         value, axes = _fill_value(scope, node), _constant_input(scope, node, 3, "axes are")
     mode = _MODES.get(settings.get("mode", b"constant"))
     if mode is None or np.ndim(amounts) != 1 or len(amounts) % 2 or any(type(n) is not int for n in amounts):
-        raise _damaged(node, "its mode or its list of amounts is not valid")
+        raise damaged(node, "its mode or its list of amounts is not valid")
     padding = Padding.from_onnx(amounts)
     if axes is not None:
         padding = _spread(scope, node, shapes, padding, axes.flatten().tolist())
@@ -72,7 +72,7 @@ def _spread(scope: Scope, node: NodeProto, shapes: Shapes, padding: Padding, axe
         shape = shapes.shape(scope, node.input[0])
         rank = len(shape) if shape else _rank_from_readers(scope, node, shapes)
     if len(axes) != len(padding.pads) or not all(-rank <= axis < rank <= 64 for axis in axes):
-        raise _damaged(node, "its axes do not match its amounts or its input")
+        raise damaged(node, "its axes do not match its amounts or its input")
     pairs = {axis % rank: pair for axis, pair in zip(axes, padding.pads, strict=True)}
     return Padding(tuple(pairs.get(axis, (0, 0)) for axis in range(rank)))
 
@@ -94,14 +94,16 @@ def read_layer(scope: Scope, node: NodeProto, shapes: Shapes) -> Layer:
         kernel = weight[2:]
     axes, auto_pad = len(kernel), settings.get("auto_pad") or b"NOTSET"
     pads = settings.get("pads", [0] * 2 * axes)
-    if not axes or len(pads) != 2 * axes or min(pads) < 0 or auto_pad not in (b"NOTSET", b"VALID", *_RULES):
-        raise _damaged(node, "its kernel_shape, pads or auto_pad is not valid")
+    if not axes or len(pads) != 2 * axes or auto_pad not in (b"NOTSET", b"VALID", *_RULES):
+        raise damaged(node, "its kernel_shape, pads or auto_pad is not valid")
+    if min(pads) < 0:
+        raise Kept(f"{label(node)} has negative pads, which the standard does not allow")
     if auto_pad != b"NOTSET" and any(pads):
         raise Kept(f"{label(node)} has both pads and auto_pad, which runtimes read differently")
     try:
         windows = windows_of(kernel, settings.get("strides", 1), settings.get("dilations", 1), axes)
     except InputError as error:
-        raise _damaged(node, str(error)) from None
+        raise damaged(node, str(error)) from None
     return Layer(
         (KINDS | OTHER_KINDS)[node.op_type],
         windows,
@@ -169,7 +171,7 @@ def pad_nodes(
     return [*nodes, helper.make_node("Pad", [source, *constants], [name], name)]
 
 
-def never_negative(scope: Scope, name: str, shapes: Shapes, depth: int = 4) -> bool:
+def never_negative(scope: Scope, name: str, shapes: Shapes, depth: int = 3) -> bool:
     owner, node = scope.producer(name)
     kind = operator(node) if node else ""
     if kind in _NEVER_NEGATIVE:
@@ -184,9 +186,7 @@ def never_negative(scope: Scope, name: str, shapes: Shapes, depth: int = 4) -> b
                 return True
         # A dilated window may hold padding alone, and give -inf.
         if node and kind in _KEEP_SIGNS and depth and max(attributes(node).get("dilations") or [1]) == 1:
-            floats = kind not in ("Add", "Mul") or shapes.element_type(scope, name) != TensorProto.INT8
-            if floats and all(never_negative(owner, each, shapes, depth - 1) for each in node.input):
-                return True
+            return all(never_negative(owner, each, shapes, depth - 1) for each in node.input)
     return shapes.element_type(scope, name) == TensorProto.UINT8
 
 
@@ -202,9 +202,9 @@ def _checked_attributes(scope: Scope, node: NodeProto) -> dict[str, Any]:
     try:
         checker.check_node(standard, context)
     except checker.ValidationError as error:
-        raise _damaged(node, str(error).splitlines()[0]) from None
+        raise damaged(node, str(error).splitlines()[0]) from None
     return settings
 
 
-def _damaged(node: NodeProto, fault: str) -> InputError:
+def damaged(node: NodeProto, fault: str) -> InputError:
     return InputError(f"The ONNX model is damaged: node {label(node)!r}: {fault}")

@@ -71,15 +71,18 @@ def _fold(scope: Scope, node: NodeProto, shapes: Shapes) -> Line:
 
 def _fold_into(use: Use, scope: Scope, node: NodeProto, pad: Pad, shapes: Shapes) -> str:
     reader, source = use.node, node.input[0]
+    covers_every_axis = not any(node.input[3:])
     if reader is None:
         raise Kept("it is an output of its graph")
     if operator(reader) not in nodes.KINDS or use.slot != 0:
-        if scope.opset < 18 or not any(node.input[3:]):  # the amounts cover every axis, so say more
+        if covers_every_axis:  # then a channel pad can be called that
             spatial_amounts(pad, max(len(pad.amounts.pads) - 2, 1))
         raise Kept(f"{operator(reader)} node {label(reader)} reads it, and cannot take it in")
     if use.scope.owner(source) is not scope.owner(source):
         raise Kept(f"the subgraph of {label(reader)} hides the name {source!r}")
     layer = nodes.read_layer(use.scope, reader, shapes)
+    if covers_every_axis and len(pad.amounts.pads) != len(layer.windows) + 2:
+        raise nodes.damaged(node, f"its amounts do not match the axes of {label(reader)}")
     nodes.require_one_meaning(use.scope, reader, layer, shapes)
     if layer.kind == "average" and scope.opset < 7:
         raise Kept("before opset 7 an average pool cannot count its padding")

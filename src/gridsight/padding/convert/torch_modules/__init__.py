@@ -1,0 +1,1 @@
+"""Folding and unfolding in PyTorch modules, through torch.fx. Nothing here imports onnx."""
