@@ -18,6 +18,11 @@ def spreadsheet_text(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r") else text
 
 
+def file_key(name: str) -> str:
+    """Equal for names that some file system takes for the same."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def folder_names(names: Sequence[str]) -> list[str]:
     """A different plain folder name for each class, on any file system. Ordinary names stay as they are."""
     plain = []
@@ -27,7 +32,7 @@ def folder_names(names: Sequence[str]) -> list[str]:
         )
         plain.append(f"_{cleaned}" if not cleaned or WINDOWS_DEVICES.fullmatch(cleaned) else cleaned)
     while True:
-        keys = [unicodedata.normalize("NFC", name).casefold() for name in plain]
+        keys = [file_key(name) for name in plain]
         uses = Counter(keys)
         if len(uses) == len(plain):
             return plain

@@ -9,9 +9,9 @@ from gridsight.inference.suppression import Suppression
 
 
 class Engine(Protocol):
-    names: list[str]
     size_multiple: int  # of the input's height and width
     fixed_shape: Shape | None  # the only input size that it takes, if there is such
+    device: Any  # a torch.device, or its name
     on_gpu: bool
 
     def detect(self, images: Any, suppression: Suppression) -> list[np.ndarray]:

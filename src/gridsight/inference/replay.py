@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-MAX_GRAPHS = 8
+MAX_GRAPHS = 16
 EAGER_CALLS = 2  # a shape that comes more often is worth capturing; these calls also warm cuDNN up
 
 

@@ -4,7 +4,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import repeat
 from typing import TypeVar
+
+from gridsight.padding.amounts import whole_number
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,8 +18,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def helper_threads(on_gpu: bool) -> int:
+def helper_threads(on_gpu: bool, workers: int | None = None) -> int:
     """Threads for decoding or for writing. A network on the CPU needs most cores for itself."""
+    if workers is not None:
+        return min(max(whole_number("--workers", workers, least=0), 1), usable_cores())
     return min(max(usable_cores() // (1 if on_gpu else 4), 1), 16)
 
 
@@ -34,3 +40,11 @@ def map_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def read_ahead(items: Generator[Item, None, None], ahead: int) -> Generator[Item, None, None]:
+    """The same items, none of them None, taken from the generator by another thread."""
+    taken = map_ahead(lambda _: next(items, None), repeat(None), 1, ahead)
+    with closing(items), closing(taken):
+        while (item := next(taken)) is not None:
+            yield item

@@ -31,7 +31,7 @@ class TorchEngine:
     def __init__(
         self, network: Detector, half: bool = False, augment: bool = False, replay: bool = False
     ) -> None:
-        self.names, self.size_multiple = network.names, network.spec.size_multiple
+        self.size_multiple = network.spec.size_multiple
         self.device = network.head.anchors.device
         self.on_gpu = self.device.type != "cpu"
         self._dtype = torch.float16 if half and self.on_gpu else torch.float32

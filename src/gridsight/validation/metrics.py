@@ -1,6 +1,7 @@
 """The figures that validation gives."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,11 +52,15 @@ class Metrics:
     labels: int
     classes: list[ClassMetrics] = field(repr=False)
     curves: Curves = field(repr=False, compare=False)
+    folder: Path | None = field(default=None, compare=False)  # where `val` wrote its files
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, fit for JSON."""
         figures = {name: value for name, value in vars(self).items() if name != "curves"}
-        return figures | {"classes": [asdict(each) for each in self.classes]}
+        return figures | {
+            "classes": [asdict(each) for each in self.classes],
+            "folder": self.folder and str(self.folder),
+        }
 
     def table(self) -> str:
         rows: list[tuple[str, Metrics | ClassMetrics]] = [("all", self)]

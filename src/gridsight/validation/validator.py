@@ -56,7 +56,7 @@ class Validator:
         self._device, self._on_gpu = device, not str(device).startswith("cpu")
         self._suppression = replace(suppression, agnostic=True) if single_class else suppression
         self._single_class = single_class
-        self._threads = workers or helper_threads(self._on_gpu)
+        self._threads = helper_threads(self._on_gpu, workers)
         self._letterboxes = [
             Letterbox.for_validation((height, width), image_size, size_multiple, fixed_shape)
             for width, height in self.split.sizes.tolist()

@@ -1,0 +1,5 @@
+"""Writing a detector for other runtimes."""
+
+from gridsight.exporting.run import export
+
+__all__ = ["export"]
