@@ -49,7 +49,7 @@ def open_file(path: str | Path, limit: int) -> tuple[int, int]:
     if stat.S_ISREG(status.st_mode) and status.st_size <= limit:
         return descriptor, status.st_size
     os.close(descriptor)
-    if status.st_size <= limit:
+    if not stat.S_ISREG(status.st_mode):
         raise FileError(path, "is not a plain file. Check the path.")
     raise FileError(
         path, f"is past the limit of {limit // MEGABYTE:,} MB for its kind. Is it the right file?"
@@ -128,7 +128,7 @@ def read_yaml(path: str | Path, as_text: bool = False) -> Any:
             f"is not valid YAML: {error.problem}. Indent with spaces, and put text that holds "
             "a colon, a bracket or a backslash in 'single quotes'."
         )
-        raise FileError(path, reason, error.problem_mark and error.problem_mark.line + 1) from None
+        raise FileError(path, reason, error.problem_mark.line + 1 if error.problem_mark else None) from None
     except yaml.YAMLError:
         raise FileError(path, "is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -140,9 +140,9 @@ def _check_yaml_limits(data: bytes, path: str | Path) -> None:
     anchored: dict[str | None, tuple[int, int]] = {}  # values and levels that an alias stands for
     for event in yaml.parse(data, yaml.CSafeLoader):
         depth = len(open_nodes)
-        line = event.start_mark.line + 1
-        if getattr(event, "tag", None) not in (None, "!", "tag:yaml.org,2002:str"):
-            raise FileError(path, f"holds the tag {event.tag!r}. Remove it: only plain data is read.", line)
+        line = event.start_mark.line + 1 if event.start_mark else None
+        if (tag := getattr(event, "tag", None) or "!") not in ("!", "tag:yaml.org,2002:str"):
+            raise FileError(path, f"holds the tag {tag[:80]!r}. Remove it: only plain data is read.", line)
         if isinstance(event, yaml.CollectionStartEvent):
             anchored[event.anchor] = (MAX_YAML_VALUES, 0)  # an alias inside its own anchor never ends
             depth += 1
@@ -170,7 +170,8 @@ def _check_yaml_limits(data: bytes, path: str | Path) -> None:
 
 def read_xml(path: str | Path) -> tuple[Element, dict[Element, int]]:
     """The root element, with tags in lower case, and each element's line. Entities are refused."""
-    data = read_bytes(path, MAX_XML_BYTES)
+    # Templates leave blank lines before the declaration. Moved behind it, they keep the line numbers.
+    data = re.sub(rb"\A(\s+)(<\?xml[^>]*>)", rb"\2\1", read_bytes(path, MAX_XML_BYTES), count=1)
     parser, builder = expat.ParserCreate(), TreeBuilder()
     lines: dict[Element, int] = {}
     depth = 0

@@ -78,8 +78,12 @@ def read_coco(files: dict[str, str], tasks: Collection[str]) -> RawDataset:
     parents = _unused_parents({paths[task]: found for task, found in categories.items()})
     keys = {task: _class_keys(found, parents, paths[task]) for task, found in categories.items()}
     ids: dict[tuple[str, int], int] = {}
+    taken: set[int] = set()
+    spare = count(1 + max(chain(*keys.values()), default=0))
     for number, key in chain(*(found.items() for found in keys.values())):
-        ids.setdefault(key, number)
+        if key not in ids:
+            ids[key] = next(spare) if number in taken else number
+            taken.add(number)
     order = sorted(ids, key=ids.__getitem__)
     if not 0 < len(order) <= MAX_CLASSES:
         path = next(iter(files.values()))
@@ -145,6 +149,7 @@ def _categories(path: str) -> list[_Category]:
 
 def _category(entry: dict[str, Any]) -> _Category:
     number, name = int(_id_text(entry["id"])), _id_text(entry["name"])
+    name = name.encode(errors="replace").decode()  # JSON can spell halves of characters, which nothing prints
     return _Category(number, name.strip(), str(entry.get("supercategory") or "").strip())
 
 

@@ -224,11 +224,14 @@ class LabelFinder:
 
     def attach(self, split: RawSplit) -> None:
         split.label_files = list(map(self.find, split.images))
-        shared = {path for path, count in Counter(split.label_files).items() if path and count > 1}
-        for index, path in enumerate(split.label_files if shared else ()):
-            if path in shared and stem(path) != stem(split.images[index]):
-                split.label_files[index] = ""  # `A.jpg` does not get the labels of `a.jpg`
-            elif path in shared:
+        claims = Counter(filter(None, split.label_files))
+        contested = [(index, path) for index, path in enumerate(split.label_files) if claims.get(path, 0) > 1]
+        for index, path in contested:
+            if stem(path) != stem(split.images[index]):  # `A.jpg` does not get the labels of `a.jpg`
+                split.label_files[index] = ""
+                claims[path] -= 1
+        for index, path in contested:
+            if split.label_files[index] and claims[path] > 1:
                 message = "has the same stem as another image, so both get one file's labels."
                 split.note("shared_labels", message, split.images[index])
         for image in split.images[:1]:

@@ -81,7 +81,7 @@ def image_set_lists(folder: str) -> dict[str, str]:
     }
     lists = {task: path for name, path in stems.items() if (task := task_named(name))}
     # Conversion scripts often leave empty lists behind.
-    lists = {task: path for task, path in lists.items() if not os.path.isfile(path) or os.path.getsize(path)}
+    lists = {task: path for task, path in lists.items() if read_bytes(path, MAX_LIST_BYTES).strip()}
     if "train" not in lists and "trainval" in stems:
         lists["train"] = stems["trainval"]
     return lists

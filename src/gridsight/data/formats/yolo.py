@@ -41,7 +41,7 @@ def read_yolo(
     """Fill in the labels of `tasks`. With no `names`, every split is read to count the classes."""
     for task, split in splits.items():
         if task in tasks or names is None:
-            _read_labels(split, names and len(names), keypoint_columns)
+            _read_labels(split, len(names) if names else None, keypoint_columns)
     if names is None:
         names = placeholder_names(
             1 + max(int(split.rows["class"].max(initial=0)) for split in splits.values())
@@ -98,7 +98,7 @@ def _read_numbers(path: str) -> tuple[array, array]:
         raise _RowError(path, TOO_MANY_LABELS, None, "too_many_labels")
     try:
         values = array("d", list(map(float, data.split())))
-        return array("q", [len(line.split()) for line in data.splitlines()]), values
+        return array("q", list(map(len, map(bytes.split, data.splitlines())))), values
     except ValueError:
         return _read_typed_numbers(decode_lines(data, path), path)
 
