@@ -71,8 +71,8 @@ def advise(
     if left:
         remedy = _remedy(left, setup, options, flags) if left >= WORTH_A_CHANGE * labels else None
         reason, flags = remedy or (
-            f"No other setting is worth changing for {counted(left, 'label')} ({share(left, labels)}): by "
-            "default, an unmatched label trains on its nearest anchor. Look at them, as odd sizes are often slips.",
+            f"By default, what still matches nothing ({share(left, labels)} of the labels) trains on its "
+            "nearest anchor. Look those labels over: an odd size is often a slip.",
             flags,
         )
         reasons.append(reason)
@@ -83,12 +83,12 @@ def _remedy(left: int, setup: Setup, options: Options, flags: TrainFlags) -> tup
     """The cheapest single change that at least halves the `left` unmatched labels."""
     widest = flags.hyp | {"anchor_t": WIDEST_ANCHOR_T}
     changes = [
-        (f"anchor_t={WIDEST_ANCHOR_T:g}", options.anchor_t[WIDEST_ANCHOR_T], replace(flags, hyp=widest))
+        (f"--hyp anchor_t={WIDEST_ANCHOR_T:g}", options.anchor_t[WIDEST_ANCHOR_T], replace(flags, hyp=widest))
     ]
     if options.refit:
         per_level = setup.anchors.shape[1]
         fitted = replace(flags, hyp=flags.hyp | {"anchors": per_level})
-        changes.append((f"anchors={per_level}, which fits new anchors,", options.refit.counts, fitted))
+        changes.append((f"--hyp anchors={per_level}, which fits new anchors,", options.refit.counts, fitted))
     # Shrinking the pictures also helps large labels to match, but throws detail away.
     changes += [
         (
@@ -101,5 +101,6 @@ def _remedy(left: int, setup: Setup, options: Options, flags: TrainFlags) -> tup
     ]
     for name, counts, changed in changes:
         if counts.unmatched <= left / 2:
-            return f"Use {name} to take the unmatched labels from {left:,} to {counts.unmatched:,}.", changed
+            bound = " or fewer" if counts.unmatched else ""  # training may also refit the anchors
+            return f"Use {name} to cut the unmatched from {left:,} to {counts.unmatched:,}{bound}.", changed
     return None

@@ -24,7 +24,7 @@ from gridsight.errors import InputError
 SLIDER = [step / 10 for step in range(11, 41)]
 POINTS, WORST_POINTS = 6_000, 1_500
 PICTURES, LABELS_A_PICTURE, PICTURE_SIDE, JPEG_QUALITY = 60, 400, 800, 80
-PICTURE_BYTES = 10_000_000  # for all the pictures with their labels; every other part has a limit on its rows
+PICTURE_BYTES = 8_000_000  # for all the pictures with their labels; every other part has a limit on its rows
 
 
 def explorer_data(audit: Audit) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class Setup:
 
 
 def image_frames(split: Split, image_size: int) -> np.ndarray:
-    """Each image on the training square, without augmentation: `[I, 4]` left, top, width, height in pixels."""
+    """Each image on the training square, unaugmented: `[I, 4]` left, top, width and height in pixels."""
     extents = scaled_sizes(split, image_size)
     return np.hstack((image_size / 2 - extents // 2, extents))
 

@@ -127,7 +127,8 @@ class Audit:
             {
                 "kind": UNMATCHED,
                 "message": f"this {size[0]:g}x{size[1]:g} px box differs from its nearest anchor, "
-                f"{anchor[0]:g}x{anchor[1]:g}, by a factor of {ratio:.2f}; anchor_t is {self.setup.anchor_t:g}.",
+                f"{anchor[0]:g}x{anchor[1]:g}, by a factor of {ratio:.2f}; "
+                f"anchor_t is {self.setup.anchor_t:g}.",
                 **origin,
                 "split": self.split.name,
                 "fault": False,

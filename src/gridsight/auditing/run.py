@@ -78,6 +78,7 @@ def audit(
     source = os.path.expanduser(dataset.source if isinstance(data, Dataset) else data)
     model_flags = ("--weights", str(weights)) if weights else ("--cfg", str(cfg)) if cfg else ()
     flags = TrainFlags(source, size, model_flags, values, seed)
+    blocking = [fault for fault in faults if fault.split != "test"]  # training does not read that split
     by_label, by_anchor = tally(split, setup)
     result = Audit(
         dataset=dataset,
@@ -90,7 +91,7 @@ def audit(
         augmented=sample_augmentation(split, setup, Augmentation.from_hyp(values), seed),
         options=options,
         leaks=leaks,
-        advice=advise(len(split.classes), setup, options, flags, faults, len(leaks)),
+        advice=advise(len(split.classes), setup, options, flags, blocking, len(leaks)),
     )
     if out is not None:
         from gridsight.auditing.page import write_page  # training imports this package, and needs no Jinja

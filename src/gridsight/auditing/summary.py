@@ -28,8 +28,8 @@ def summary_line(
     )
     if not counts.unmatched:
         return f"{funnel}; every label matches an anchor."
-    fate = "given the nearest one" if nearest else "trained as background"
+    fate = "take their nearest anchor" if nearest else "train as background"
     return (
-        f"{funnel}; {counted(counts.unmatched, 'label')} ({share(counts.unmatched, labels)}) unmatched by any "
-        f"anchor, {fate}. `gridsight audit` shows which."
+        f"{funnel}; unmatched labels, which {fate}: {counts.unmatched:,} "
+        f"({share(counts.unmatched, labels)}). `gridsight audit` lists them."
     )

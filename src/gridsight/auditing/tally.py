@@ -40,8 +40,8 @@ def tally(split: Split, setup: Setup) -> tuple[ByLabel, ByAnchor]:
         fits = matches.fits.numpy()
         positives = fits * matches.taken.numpy().sum(1, np.int8)[:, None]
         ratio = ratios(matches).flatten(0, 1).numpy()
-        per_label = (array.sum((0, 1), np.int32) for array in (fits, positives))
-        labels.append(ByLabel(ratio.min(0), ratio.argmin(0), *per_label, rival=rival))
+        matched, placed = (array.sum((0, 1), np.int32) for array in (fits, positives))
+        labels.append(ByLabel(ratio.min(0), ratio.argmin(0), matched, placed, rival))
         anchors.append(ByAnchor(fits.sum(2), positives.sum(2), filled, contested))
     return (
         ByLabel(*(np.concatenate([getattr(part, f.name) for part in labels]) for f in fields(ByLabel))),
@@ -53,12 +53,12 @@ def _collisions(matches: Matches) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each label's rival `[n]`, then the filled and the contested slots `[L, A]`."""
     levels, per_level, count = matches.fits.shape
     rows = matches.positives(compact=True)
-    first = int(matches.targets.cls[0]) if count else 0
+    first, images = (int(matches.targets.cls[0]), int(matches.targets.image[-1]) + 1) if count else (0, 0)
     side, bits = int(matches.grid_size.max()), count.bit_length()
     # One number holds a positive's slot and then its label, so one sort brings a slot's labels together.
     # Each anchor has a range of numbers to itself.
     keys = (rows.level * per_level).add_(rows.anchor)
-    for digit, base in ((rows.image, count), (rows.row, side), (rows.column, side)):
+    for digit, base in ((rows.image, images), (rows.row, side), (rows.column, side)):
         keys.mul_(base).add_(digit)
     ordered = np.sort(keys.mul_(1 << bits).add_(rows.cls).sub_(first).numpy())
     ordered = ordered[np.diff(ordered, prepend=-1) != 0]  # on a grid line, a label takes its own cell twice
@@ -69,7 +69,7 @@ def _collisions(matches: Matches) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rival[earlier], rival[later] = later + first, earlier + first
 
     def per_anchor(sorted_slots: np.ndarray) -> np.ndarray:
-        bounds = np.arange(levels * per_level + 1) * count * side * side
+        bounds = np.arange(levels * per_level + 1) * images * side * side
         return np.diff(np.searchsorted(sorted_slots, bounds)).reshape(levels, per_level)
 
     return rival, per_anchor(slots) - per_anchor(slots[shared]), per_anchor(np.unique(slots[shared]))

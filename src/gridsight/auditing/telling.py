@@ -28,19 +28,15 @@ def fates(audit: Audit) -> dict[str, str]:
         left, start = audit.unmatched, f"keeps the anchors, since under {REFIT_SHARE:.0%} of labels miss"
     else:
         left, start = audit.unmatched, "keeps the anchors, since refitted ones do no better"
-    rest = counted(left, "unmatched label")
-    if left:
-        ours, theirs = (
-            f"{start}, and gives {rest} the nearest one.",
-            f"{start}, and trains {rest} as background.",
-        )
-    else:
+    ours = f"{start}; unmatched labels take their nearest anchor ({left:,} of them)."
+    theirs = f"{start}; unmatched labels train as background ({left:,} of them)."
+    if not left:
         ours = theirs = f"{start}; every label then matches."
     ways = {"gridsight train": ours, "--recipe yolov5": theirs}
     if refit.automatic:
         ways["--noautoanchor"] = (
-            f"keeps the anchors: {counted(audit.unmatched, 'label')} on the nearest one, "
-            "or as background under --recipe yolov5."
+            f"skips the refit; unmatched labels ({audit.unmatched:,} of them) take their nearest anchor, "
+            "or train as background under --recipe yolov5."
         )
     return ways
 
@@ -85,7 +81,8 @@ def terminal_summary(audit: Audit) -> str:
             f"  {counted(audit.labels, 'label')} -> {counted(audit.candidates, 'candidate')} -> "
             f"{counted(audit.matches, 'anchor match')} -> {counted(audit.positives, 'positive')}",
             f"  Positives: {by_level}; against {counted(audit.negatives, 'negative')}",
-            f"  Labels that share a cell and anchor: {audit.colliding:,} ({share(audit.colliding, audit.labels)})",
+            f"  Labels that share a cell and anchor: {audit.colliding:,} "
+            f"({share(audit.colliding, audit.labels)})",
             f"  Augmentation drops {share(augmented.dropped, augmented.in_view)} of the labels in view "
             f"(--recipe yolov5: {share(augmented.dropped_by_yolov5, augmented.in_view)})",
         ]

@@ -11,8 +11,8 @@ const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "
 const size = (sides) => sides.map((side) => +side.toFixed(side < 1 ? 2 : side < 100 ? 1 : 0)).join(" × ");
 const threshold = () => data.thresholds[state.step];
 const fits = (ratio) => Math.fround(ratio) < Math.fround(threshold()); // in float32, as the assigner does
-// Rounded down, so that a ratio just under the threshold never reads as equal to it.
-const ratioText = (ratio) => (Math.floor(ratio * 100 + 1e-4) / 100).toFixed(2);
+// A ratio just under the threshold must not read as equal to it.
+const ratioText = (ratio) => (fits(ratio) ? Math.min(ratio, threshold() - 0.01) : ratio).toFixed(2);
 const levelClass = (level) => `level-${level % 5}`;
 
 function fill(element, attributes, children) {
@@ -39,7 +39,11 @@ function assigned(label) {
   const fitting = ratios.map((level) => level.map(fits));
   const matches = fitting.map((level) => sum(level));
   const perLevel = matches.map((count, level) => count * label.cells[level].length);
-  return { ratios, fitting, perLevel, matches: sum(matches), positives: sum(perLevel) };
+  // For a label that matches nothing: the level and anchor that the nearest-anchor rule lends it.
+  const lowest = Math.min(...ratios.flat());
+  const level = ratios.findIndex((each) => each.includes(lowest));
+  const lent = sum(matches) ? {} : { level, anchor: ratios[level].indexOf(lowest), ratio: lowest };
+  return { ratios, fitting, perLevel, lent, matches: sum(matches), positives: sum(perLevel) };
 }
 
 function drawTotals() {
@@ -100,10 +104,11 @@ function photo(picture) {
 
 function litCells(label, result, level) {
   const stride = data.strides[level];
-  const cells = result.perLevel[level] ? label.cells[level] : [];
+  const lent = result.lent.level === level;
+  const cells = result.perLevel[level] || lent ? label.cells[level] : [];
   const distinct = new Map(cells.map((cell) => [String(cell), cell]));
   return [...distinct.values()].map(([column, row]) =>
-    rect([(column + 0.5) * stride, (row + 0.5) * stride, stride, stride], `cell ${levelClass(level)}`),
+    rect([(column + 0.5) * stride, (row + 0.5) * stride, stride, stride], `cell ${levelClass(level)}${lent ? " lent" : ""}`),
   );
 }
 
@@ -115,19 +120,20 @@ function drawLevel(picture, label, result, stride, level) {
   const view = 1.2 * Math.max(...sides, ...anchors.flat(), 5 * stride);
   let lines = "";
   for (let at = 0; at <= data.side; at += stride) lines += `M${at} 0v${data.side}M0 ${at}h${data.side}`;
+  const kinds = result.fitting[level].map((fit, index) =>
+    fit ? "fits" : result.lent.level === level && result.lent.anchor === index ? "lent" : "missed",
+  );
   const rows = anchors.map((anchor, index) => {
-    const fit = result.fitting[level][index];
-    const ratio = `ratio ${ratioText(result.ratios[level][index])} ${fit ? "✓" : "✕"}`;
-    return html("li", { class: fit ? "fits" : "" }, html("span", {}, size(anchor)), html("span", {}, ratio));
+    const ratio = `${ratioText(result.ratios[level][index])} ${kinds[index] === "fits" ? "✓" : "✕"}`;
+    return html("li", { class: kinds[index] }, html("span", {}, size(anchor)), html("span", { title: "ratio" }, ratio));
   });
-  const cells = data.side / stride;
   return html(
     "figure",
     { class: levelClass(level) },
     html(
       "figcaption",
       {},
-      html("b", {}, `Stride ${stride} · ${cells} × ${cells}`),
+      html("b", {}, `Stride ${stride}`),
       html("span", {}, counted(result.perLevel[level], "positive")),
     ),
     svg(
@@ -137,7 +143,7 @@ function drawLevel(picture, label, result, stride, level) {
       rect([x, y, view, view], "shade"),
       svg("path", { class: "grid", d: lines }),
       ...litCells(label, result, level),
-      ...anchors.map((anchor, index) => rect([x, y, ...anchor], result.fitting[level][index] ? "shape" : "shape missed")),
+      ...anchors.map((anchor, index) => rect([x, y, ...anchor], `shape ${kinds[index]}`)),
       ...outline(label, result),
     ),
     html("ul", {}, ...rows),
@@ -146,13 +152,12 @@ function drawLevel(picture, label, result, stride, level) {
 
 function story(labels, results) {
   const [label, result] = [labels[state.label], results[state.label]];
-  const [ratios, anchors] = [result.ratios.flat(), data.anchors[state.anchors].flat()];
+  const anchors = data.anchors[state.anchors];
   if (!result.matches) {
-    const ratio = Math.min(...ratios);
+    const { level, anchor, ratio } = result.lent;
     return (
-      `It matches no anchor. The nearest is ${size(anchors[ratios.indexOf(ratio)])}, and its ratio, ` +
-      `${ratioText(ratio)}, is not under ${threshold()}. With these anchors, gridsight's default gives the label ` +
-      "that one anyway, and YOLOv5's rule trains it as background."
+      `Even its nearest anchor, ${size(anchors[level][anchor])}, has a ratio of ${ratioText(ratio)}. With these anchors, ` +
+      "it trains on that one by default, and as background by YOLOv5's rule."
     );
   }
   const sharesLevel = (other, index, level) =>
@@ -164,7 +169,7 @@ function story(labels, results) {
   const twice = label.cells.some((cells, level) => result.perLevel[level] && new Set(cells.map(String)).size < cells.length);
   const lines = rivals.slice(0, 8).map((other) => other.line).join(", ") + (rivals.length > 8 ? " and more" : "");
   return [
-    `It matches ${result.matches} of ${counted(anchors.length, "anchor")}, which makes ${counted(result.positives, "positive")}.`,
+    `It matches ${result.matches} of ${counted(anchors.flat().length, "anchor")}, which makes ${counted(result.positives, "positive")}.`,
     twice ? "Its centre lies on a grid line, so its own cell counts more than once." : "",
     rivals.length ? `It shares a cell and anchor with line${rivals.length > 1 ? "s" : ""} ${lines}.` : "",
   ].join(" ");
@@ -193,6 +198,7 @@ function drawBrowser() {
   const targets = [...labels.keys()].sort((one, other) => area(other) - area(one));
   byId("picture").replaceChildren(
     ...photo(picture),
+    ...labels.map((each) => rect(each.box, "edge")),
     ...labels.map((each, index) => rect(each.box, results[index].matches ? "box" : "box missed")),
     ...data.strides.map((_, level) => litCells(label, result, level)).reverse().flat(),
     ...outline(label, result),
