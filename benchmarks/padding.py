@@ -19,13 +19,21 @@ from torch import nn
 from benchmarks.harness import Row, alternate
 from gridsight import padding
 
-# name: input shape, output channels, kernel, stride, groups, calls per timing, what the layer does about padding
+# Input shape, output channels, kernel, stride, groups, calls per timing, and how the layer pads.
 CONVOLUTIONS = {
     "small": ((1, 8, 15, 15), 8, 3, 2, 1, 300, "no copy"),
     "small, uneven": ((1, 8, 16, 16), 8, 3, 2, 1, 300, "pads a copy"),
     "large": ((8, 32, 127, 127), 64, 3, 2, 1, 2, "no copy"),
     "large, uneven": ((8, 32, 128, 128), 64, 3, 2, 1, 2, "pads a copy"),
-    "large depthwise, uneven": ((8, 96, 112, 112), 96, 3, 2, 96, 2, "crops the output"),
+    "large depthwise, uneven": (
+        (8, 96, 112, 112),
+        96,
+        3,
+        2,
+        96,
+        2,
+        "crops the output; to train, pads a copy",
+    ),
     "stem": ((4, 3, 320, 320), 16, 6, 2, 1, 2, "no copy"),
 }
 

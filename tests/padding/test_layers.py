@@ -228,8 +228,8 @@ def test_no_copy_where_the_layers_own_padding_does_the_job(layer, size):
 
 
 @pytest.mark.parametrize("kernel", [3, 5])
-def test_a_strided_depthwise_convolution_crops_its_small_output_instead(kernel):
-    layer = padding.Conv2d(16, 16, kernel, 2, "same", groups=16).double()
+def test_a_strided_depthwise_convolution_crops_its_small_output_in_inference(kernel):
+    layer = padding.Conv2d(16, 16, kernel, 2, "same", groups=16).double().requires_grad_(False)
     x = (
         torch.randn(1, 16, 64, 66, dtype=torch.double)
         .contiguous(memory_format=torch.channels_last)
@@ -240,9 +240,7 @@ def test_a_strided_depthwise_convolution_crops_its_small_output_instead(kernel):
     assert seen.shapes == [("convolution", x.shape), ("constant_pad_nd", (1, 16, 33, 34))]
     assert got.is_contiguous(memory_format=torch.channels_last)
     padded = F.pad(x, [kernel // 2 - 1, kernel // 2] * 2)
-    assert_same_with_gradients(
-        got, F.conv2d(padded, layer.weight, layer.bias, 2, groups=16), [x, layer.weight]
-    )
+    assert_same_with_gradients(got, F.conv2d(padded, layer.weight, layer.bias, 2, groups=16), [x])
 
 
 @pytest.mark.parametrize("rule", padding.RULES)

@@ -5,6 +5,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from gridsight import padding
@@ -83,23 +84,24 @@ def _named_shape(text: str) -> tuple[str, list[int]]:
 
 
 def _plan(args: argparse.Namespace) -> None:
-    size, *window = (
+    size, kernel, stride, dilation = (
         [n for word in words for n in word] for words in (args.size, args.kernel, args.stride, args.dilation)
     )
     if args.axes and len(size) == 1:
         size *= args.axes
-    given = len(padding.plan(size, *window).pads)  # `same` always fits, so an error here is the user's
+    plan_for = partial(padding.plan, size, kernel, stride, dilation)
+    given = len(plan_for("same").pads)  # `same` always fits, so an error here is the user's
     if args.axes not in (None, given):
         raise InputError(f"--axes is {args.axes}, but the sizes are for {given}")
     axes = args.axes or max(given, 2)
     if args.rule:
-        plan = padding.plan(size, *window, rule=args.rule)
+        plan = plan_for(args.rule)
         print(json.dumps(explain.as_data(plan, axes)) if args.json else explain.explain(plan, axes))
         return
     plans: dict[str, padding.Plan | None] = dict.fromkeys(padding.RULES)
     for rule in plans:
         with suppress(InputError):
-            plans[rule] = padding.plan(size, *window, rule=rule)
+            plans[rule] = plan_for(rule)
     data = {rule: plan and explain.as_data(plan, axes) for rule, plan in plans.items()}
     print(json.dumps(data) if args.json else explain.compare(plans))
 

@@ -16,13 +16,24 @@ from gridsight.errors import InputError
 from gridsight.padding.amounts import Padding, layer_amounts, per_axis
 from gridsight.padding.fill import lowest, pad
 from gridsight.padding.onnx_export import as_one_node, exporting_onnx
-from gridsight.padding.routes import Route, Setting, conv_route, pool_route, setting_amounts, through_copy
+from gridsight.padding.routes import (
+    Route,
+    Setting,
+    conv_route,
+    narrow_fill,
+    pool_route,
+    setting_amounts,
+    through_copy,
+    transposed_route,
+)
 from gridsight.padding.rules import SAME_RULES, PerAxis, Window, check_rule, fixed_amounts, windows_of
 from gridsight.padding.symbolic import is_eager, is_static
 
 PaddingArgument = str | int | Sequence[int] | Sequence[Sequence[int]] | Padding
 
 _known_conv_route = lru_cache(4096)(conv_route)
+_known_fill = lru_cache(4096)(narrow_fill)
+_known_transposed_route = lru_cache(4096)(transposed_route)
 _known_pool_route = lru_cache(4096)(pool_route)
 
 
@@ -81,13 +92,24 @@ class _Conv(Sliding, nn.modules.conv._ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         own = self.padding
         if self.padding_mode != "zeros":
-            input, own = pad(input, self._amounts(input), self.padding_mode), 0
+            input, own = self._filled(input), 0
         elif type(own[0]) is not int:
             if is_eager(input):
-                route = _known_conv_route(own, self.stride, self.dilation, input.shape, weight.shape)
+                # oneDNN's weight gradient has no fast kernel for the wider padding that cropping needs.
+                may_crop = not (weight.requires_grad and torch.is_grad_enabled()) and input.is_cpu
+                route = _known_conv_route(
+                    own, self.stride, self.dilation, input.shape, weight.shape, may_crop
+                )
                 return self._follow(route, input, weight, bias)
             return self._traced(input, weight, bias)
         return self._apply_layer(input, weight, bias, self.stride, own, self.dilation, self.groups)
+
+    def _filled(self, x: Tensor) -> Tensor:
+        if is_eager(x) and x.is_contiguous() and x.is_floating_point():
+            layer = self.padding, self.kernel_size, self.stride, self.dilation
+            if fill := _known_fill(*layer, x.shape[-self.axes :]):
+                return F.pad(x, fill, self.padding_mode)
+        return pad(x, self._amounts(x), self.padding_mode)
 
     def _follow(self, route: Route, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if route.fill:
@@ -99,9 +121,8 @@ class _Conv(Sliding, nn.modules.conv._ConvNd):
         def compute() -> Tensor:
             route = through_copy(self._amounts(x))
             if all(is_static(size) for size in self._sizes(x)):
-                # With the channels left out, no route crops: a compiler fuses a pad more readily.
-                shapes = [0, *(int(size) for size in self._sizes(x))], [0, 0, *self.kernel_size]
-                route = conv_route(self.padding, self.stride, self.dilation, *shapes)
+                shapes = [int(size) for size in self._sizes(x)], [0, 0, *self.kernel_size]
+                route = conv_route(self.padding, self.stride, self.dilation, *shapes, may_crop=False)
             return self._follow(route, x, weight, bias)
 
         if not exporting_onnx():
@@ -142,59 +163,14 @@ class _ConvTranspose(Sliding, nn.modules.conv._ConvTransposeNd):
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         own, extra, crop = self.padding, self.output_padding, None
         if output_size is not None or type(own[0]) is not int:
-            own, extra, crop = self._split(self._trims(input, output_size))
+            layer = own, self.kernel_size, self.stride, self.dilation, extra
+            wanted = None if output_size is None else tuple(output_size)
+            route = _known_transposed_route if is_eager(input) else transposed_route
+            own, extra, crop = route(*layer, tuple(self._sizes(input)), wanted)
         output = self._apply_layer(
             input, self.weight, self.bias, self.stride, own, extra, self.groups, self.dilation
         )
         return torch.constant_pad_nd(output, crop) if crop else output
-
-    def _trims(self, x: Tensor, output_size: Sequence[int] | None) -> Padding:
-        """The cells to take off each end of the full output. A negative `after` adds cells."""
-        if output_size is not None and len(output_size) not in range(self.axes, self.axes + 3):
-            raise InputError(f"output_size needs {self.axes} sizes, not {len(output_size)}")
-        trims = []
-        for axis, (window, size) in enumerate(zip(self.windows(), self._sizes(x), strict=True)):
-            overlap, stride = window.span - window.stride, window.stride
-            if self.padding == "keep":
-                before, after = window.amounts("keep", size)
-                choices = [after]
-            elif isinstance(self.padding, str):
-                before, after = self._lead(window, stride), overlap - self._lead(window, stride)
-                choices = list(range(after, after + stride))
-            else:
-                before, after = setting_amounts(self.padding, (), ()).pads[axis]
-                choices = list(range(after, after - stride, -1))
-                after -= self.output_padding[axis]
-            if output_size is not None:
-                wanted, full = output_size[axis - self.axes], size * stride + overlap
-                after = full - before - wanted
-                if is_static(after) and after not in choices:
-                    possible = sorted(full - before - choice for choice in choices)
-                    raise InputError(f"output_size {wanted} is not possible. Choose from {possible}")
-                if self.padding in SAME_RULES:
-                    before = self._lead(window, wanted)
-                    after = full - before - wanted
-            trims.append((before, after))
-        return Padding(tuple(trims))
-
-    def _lead(self, window: Window, output_size: int) -> int:
-        # Mirroring a causal convolution would look into the future; trimming only the end does not.
-        return 0 if self.padding == "causal" else window.amounts(self.padding, output_size)[0]
-
-    def _split(self, trims: Padding) -> tuple[list[int], list[int], list[int]]:
-        """PyTorch's `padding` and `output_padding`, and an `F.pad` list for what they leave to crop."""
-        own, extra, crops = [], [], []
-        for stride, (before, after) in zip(self.stride, trims.pads, strict=True):
-            if is_static(before) and is_static(after):
-                both = min(int(before), int(after) + stride - 1)
-                added = max(both - int(after), 0)
-            else:
-                both, added = 0, stride - 1
-            own.append(both)
-            extra.append(added)
-            crops.append((both - before, both - added - after))
-        crop = Padding(tuple(crops)).torch
-        return own, extra, [] if all(is_static(amount) and amount == 0 for amount in crop) else crop
 
 
 class _Pool(Sliding):
@@ -235,12 +211,13 @@ class _MaxPool(_Pool, nn.modules.pooling._MaxPoolNd):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
-        super().__init__(kernel_size, stride, 0, dilation, return_indices, ceil_mode)
+        settings: list[Any] = [kernel_size, stride, 0, dilation, return_indices, ceil_mode]
+        super().__init__(*settings)
         self._settle(padding)
 
     def forward(self, input: Tensor) -> Any:
         if type(self.padding[0]) is int:
-            return self._pool(input, self.padding, self.ceil_mode)
+            return super().forward(input)
         if exporting_onnx() and not self.return_indices:
             layer = self.padding, self.windows(), input.shape[1]
             return as_one_node("MaxPool", [input], {}, *layer, lambda: self._routed(input))

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from gridsight.errors import InputError
 from gridsight.padding.amounts import Padding, Pair
-from gridsight.padding.rules import PerAxis, Window, rule_amounts, windows_of
+from gridsight.padding.rules import SAME_RULES, PerAxis, Window, rule_amounts, windows_of
+from gridsight.padding.symbolic import is_static
 
 # A rule's name, an amount per axis, or a pair per axis: what a layer keeps in `padding`.
 Setting = str | tuple[int, ...] | tuple[Pair, ...]
@@ -38,7 +40,12 @@ def through_copy(amounts: Padding) -> Route:
 
 
 def conv_route(
-    setting: Setting, stride: PerAxis, dilation: PerAxis, shape: Sequence[int], weight_shape: Sequence[int]
+    setting: Setting,
+    stride: PerAxis,
+    dilation: PerAxis,
+    shape: Sequence[int],
+    weight_shape: Sequence[int],
+    may_crop: bool,
 ) -> Route:
     """For a zero-padded convolution on an input of `shape`, which may lack the batch axis."""
     axes = len(weight_shape) - 2
@@ -59,7 +66,7 @@ def conv_route(
         return Route([], tuple(own), [])
     # Convolution libraries leave their fast kernels once a window lies wholly in the padding.
     ordinary = all(amount < window.span for amount, window in zip(own, windows, strict=True))
-    if ordinary and _cropping_pays(shape, weight_shape, counts):
+    if may_crop and ordinary and _cropping_pays(shape, weight_shape, counts):
         return Route([], tuple(own), crop.torch)
     return through_copy(amounts)
 
@@ -77,6 +84,71 @@ def _cropping_pays(shape: Sequence[int], weight_shape: Sequence[int], counts: li
         and 0 < 3 * written <= read
         and surplus_products <= PRODUCTS_PER_COPIED_CELL * (read - written)
     )
+
+
+def narrow_fill(
+    setting: Setting, kernel: PerAxis, stride: PerAxis, dilation: PerAxis, sizes: Sequence[int]
+) -> list[int] | None:
+    """The `F.pad` list, if `F.pad` takes it in every mode."""
+    amounts = setting_amounts(setting, windows_of(kernel, stride, dilation, len(sizes)), sizes)
+    narrow = all(max(pair) < size for pair, size in zip(amounts.pads, sizes, strict=True))
+    return amounts.torch if narrow else None
+
+
+def transposed_route(
+    setting: Setting,
+    kernel: PerAxis,
+    stride: PerAxis,
+    dilation: PerAxis,
+    output_padding: Sequence[int],
+    sizes: Sequence[int],
+    output_size: Sequence[int] | None,
+) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
+    """PyTorch's `padding` and `output_padding`, and an `F.pad` list for what they leave to crop."""
+    axes = len(sizes)
+    if output_size is not None and not axes <= len(output_size) <= axes + 2:
+        raise InputError(f"output_size needs {axes} sizes, not {len(output_size)}")
+    own, extra, crops = [], [], []
+    for axis, window in enumerate(windows_of(kernel, stride, dilation, axes)):
+        wanted = None if output_size is None else output_size[axis - axes]
+        amounts = setting if isinstance(setting, str) else setting_amounts(setting, (), ()).pads[axis]
+        before, after = _trims(amounts, window, output_padding[axis], sizes[axis], wanted)
+        if is_static(before) and is_static(after):
+            both = min(int(before), int(after) + max(window.stride - 1, output_padding[axis]))
+            added = max(both - int(after), 0)
+        else:
+            both, added = 0, window.stride - 1
+        own.append(both)
+        extra.append(added)
+        crops.append((both - before, both - added - after))
+    crop = Padding(tuple(crops)).torch
+    return tuple(own), tuple(extra), [] if all(is_static(n) and n == 0 for n in crop) else crop
+
+
+def _trims(amounts: str | Pair, window: Window, output_padding: int, size: int, wanted: int | None) -> Pair:
+    """The cells to take off each end of a transposed convolution's full output. A negative `after` adds."""
+    stride, overlap = window.stride, window.span - window.stride
+    if not isinstance(amounts, str):
+        before, after = amounts
+        choices = list(range(after, after - stride, -1))
+        after -= output_padding
+    elif amounts == "keep":
+        before, after = window.amounts("keep", size)
+        choices = [after]
+    else:
+        # Mirroring a causal convolution would look into the future; trimming only the end does not.
+        before = (
+            window.amounts(amounts, stride if wanted is None else wanted)[0] if amounts in SAME_RULES else 0
+        )
+        after = overlap - before
+        choices = [after + shortfall for shortfall in range(stride)]
+    if wanted is None:
+        return before, after
+    rest = size * stride + overlap - before
+    if is_static(rest - wanted) and rest - wanted not in choices:
+        possible = sorted(rest - choice for choice in choices)
+        raise InputError(f"output_size {wanted} is not possible. Choose from {possible}")
+    return before, rest - wanted
 
 
 def pool_route(

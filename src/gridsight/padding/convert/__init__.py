@@ -18,7 +18,7 @@ def fold(model: Any, example: Any = None) -> Converted:
     """A copy of `model` with each pad moved into the layers that read it, and a line about every pad.
 
     `model` is a `torch.nn.Module` or an `onnx.ModelProto`. `example`, a module's input or a tuple of its
-    inputs, allows the rewrites that hold at its size only; the result then refuses sizes that they would spoil.
+    inputs, allows the rewrites that hold at its size only; the result then refuses other sizes.
     """
     return Converted(*_rewriter(model, example).fold(model, *_given(example)))
 

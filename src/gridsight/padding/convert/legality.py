@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from gridsight.padding.amounts import Padding, Pair
+from gridsight.padding.amounts import Padding
 from gridsight.padding.rules import Window, fixed_amounts
 
 LOWEST = float("-inf")  # stands for the least value of an integer type too
@@ -243,10 +243,9 @@ def _unfold_at(layer: Layer, sizes: Sizes) -> Rewrite:
 def _ceil_mode_for(
     layer: Layer, sizes: Sizes, old: tuple[Padding, Padding], new: tuple[Padding, Padding]
 ) -> bool:
-    """The `ceil_mode` that keeps a pool's windows when its (explicit, own) padding goes from `old` to `new`."""
+    """The `ceil_mode` that keeps a pool's windows as its (explicit, own) padding becomes `new`."""
 
     def counts(explicit: Padding, own: Padding, ceil_mode: bool) -> list[int]:
-        axes: zip[tuple[Window, int | None, Pair, Pair]]
         axes = zip(layer.windows, sizes, explicit.pads, own.pads, strict=True)
         return [
             window.output(n + sum(outside), inside, ceil_mode)

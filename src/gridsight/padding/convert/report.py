@@ -137,7 +137,8 @@ def _matching_rules(layer: Layer, sizes: Sizes, explicit: Padding, own: Padding)
         for window, size, outside, inside, total in axes
         for n in window.sizes(size)
     ]
-    exact, alike = [], []
+    exact: list[str] = []
+    alike: list[str] = []
     for rule in RULES:
         pairs = [(window.amounts(rule, n), window, n, total, count) for window, n, total, count in cases]
         if all(pair[0] == total[0] and w.output(n, pair) == count for pair, w, n, total, count in pairs):

@@ -39,7 +39,8 @@ def require_same_outputs(
             f"{original} has no input {min(unknown)!r}. It has: {', '.join(i.name for i in inputs)}"
         )
     generator = np.random.default_rng(0)
-    runs, refusal = [], ""
+    runs: list[tuple[dict[str, np.ndarray], Any]] = []
+    refusal = ""
     for size in TRIAL_SIZES:
         feeds = {
             each.name: _random(each, shapes.get(each.name), size, len(runs) % 2 == 0, generator)
@@ -103,7 +104,7 @@ def _session(model: bytes, folder: Path) -> onnxruntime.InferenceSession:
 def _random(
     entry: Any, shape: Sequence[int] | None, size: int, flag: bool, generator: np.random.Generator
 ) -> np.ndarray:
-    """An input for `entry`. Dynamic axes get `size`, but a batch 1; booleans are `flag`, to take both branches."""
+    """An input for `entry`. A dynamic batch is 1 and other dynamic axes are `size`; booleans are `flag`."""
     if shape is None:
         shape = [
             n if isinstance(n, int) and n >= 0 else size if axis else 1 for axis, n in enumerate(entry.shape)

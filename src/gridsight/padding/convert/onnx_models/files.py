@@ -40,7 +40,7 @@ class Loaded(NamedTuple):
 
 
 def load(path: Path) -> Loaded:
-    """Read a model. Of its external tensors only the small ones come along, since pads' amounts are among them."""
+    """Read a model, and those of its external tensors that are small enough to be a pad's amounts."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
@@ -73,8 +73,8 @@ def convert_file(
 ) -> tuple[Report, list[str]]:
     """Write `convert`'s result to `target`, and any external weights to `target` + ".data".
 
-    With `check`, nothing is written unless both models give the same outputs; `shapes` then sets the shapes of
-    inputs, by name. Returns the report, and the shapes that were tried.
+    With `check`, nothing is written unless both models give the same outputs; `shapes` then sets the
+    shapes of inputs, by name. Returns the report, and the shapes that were tried.
     """
     model, files = load(source)
     weights = target.with_name(f"{target.name}.data") if target.name else target
@@ -127,7 +127,7 @@ def _external_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def _extent(tensor: TensorProto, model_path: Path) -> Extent:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
+    entries = {entry.key: str(entry.value) for entry in tensor.external_data}
     location, folder = entries.get("location", ""), model_path.parent.resolve()
     where = f"{model_path}: the weights {tensor.name!r} are in {location!r}"
     # Links are followed first, so that none can lead out of the folder either.

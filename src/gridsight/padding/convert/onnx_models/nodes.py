@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, checker, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from gridsight.errors import InputError
 from gridsight.padding.amounts import Padding
 from gridsight.padding.convert.legality import LOWEST, Kept, Kind, Layer, Pad
-from gridsight.padding.convert.onnx_models.scopes import Scope, attributes, label, operator
+from gridsight.padding.convert.onnx_models.scopes import Scope, damaged, label, operator
 from gridsight.padding.convert.onnx_models.shapes import Shapes
 from gridsight.padding.rules import AUTO_PAD, windows_of
 
@@ -30,7 +30,8 @@ _KEEP_SIGNS = ("Identity", "Concat", "Transpose", "MaxPool")
 
 
 def read_pad(scope: Scope, node: NodeProto, shapes: Shapes) -> Pad:
-    settings = _checked_attributes(scope, node)
+    settings = scope.attributes(node)
+    amounts: Any
     if scope.opset < 11:
         amounts, value, axes = settings.get("pads", settings.get("paddings")), settings.get("value", 0), None
     else:
@@ -85,8 +86,8 @@ def _rank_from_readers(scope: Scope, node: NodeProto, shapes: Shapes) -> int:
 
 
 def read_layer(scope: Scope, node: NodeProto, shapes: Shapes) -> Layer:
-    settings = _checked_attributes(scope, node)
-    kernel = settings.get("kernel_shape")
+    settings = scope.attributes(node)
+    kernel: Any = settings.get("kernel_shape")
     if kernel is None:
         weight = shapes.shape(scope, node.input[3 if node.op_type == "QLinearConv" else 1])
         if weight is None or None in weight[2:]:
@@ -116,7 +117,7 @@ def read_layer(scope: Scope, node: NodeProto, shapes: Shapes) -> Layer:
 
 def require_one_meaning(scope: Scope, node: NodeProto, layer: Layer, shapes: Shapes) -> None:
     """Raise `Kept` where ONNX Runtime departs from the standard: no rewrite could keep both their outputs."""
-    if layer.ceil_mode and attributes(node).get("auto_pad", b"NOTSET") not in (b"NOTSET", b""):
+    if layer.ceil_mode and scope.attributes(node).get("auto_pad", b"NOTSET") not in (b"NOTSET", b""):
         raise Kept("runtimes disagree on auto_pad together with ceil_mode")
     if not isinstance(layer.padding, str) or layer.kind == "transposed":
         return
@@ -178,33 +179,18 @@ def never_negative(scope: Scope, name: str, shapes: Shapes, depth: int = 3) -> b
         return True
     with suppress(Kept):
         if node and kind == "Clip":
-            settings = attributes(node)
+            settings = owner.attributes(node)
             limits = [settings.get("min"), settings.get("max")]
             if owner.opset >= 11:
                 limits = [_constant_input(owner, node, slot, "limit is") for slot in (1, 2)]
             if limits[0] is not None and all(np.all(limit >= 0) for limit in limits if limit is not None):
                 return True
         # A dilated window may hold padding alone, and give -inf.
-        if node and kind in _KEEP_SIGNS and depth and max(attributes(node).get("dilations") or [1]) == 1:
+        if (
+            node
+            and kind in _KEEP_SIGNS
+            and depth
+            and max(owner.attributes(node).get("dilations") or [1]) == 1
+        ):
             return all(never_negative(owner, each, shapes, depth - 1) for each in node.input)
     return shapes.element_type(scope, name) == TensorProto.UINT8
-
-
-def _checked_attributes(scope: Scope, node: NodeProto) -> dict[str, Any]:
-    settings = attributes(node)
-    context = checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = scope.ir_version, {"": scope.opset}
-    standard = node
-    if node.domain:
-        standard = NodeProto(
-            op_type=node.op_type, input=node.input, output=node.output, attribute=node.attribute
-        )
-    try:
-        checker.check_node(standard, context)
-    except checker.ValidationError as error:
-        raise damaged(node, str(error).splitlines()[0]) from None
-    return settings
-
-
-def damaged(node: NodeProto, fault: str) -> InputError:
-    return InputError(f"The ONNX model is damaged: node {label(node)!r}: {fault}")

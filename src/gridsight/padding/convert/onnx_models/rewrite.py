@@ -7,7 +7,7 @@ from onnx import ModelProto, NodeProto
 
 from gridsight.padding.convert.legality import ONNX, Kept, Pad, fold_pad, spatial_amounts, unfold_layer
 from gridsight.padding.convert.onnx_models import nodes
-from gridsight.padding.convert.onnx_models.scopes import Scope, Use, label, operator, scopes_of
+from gridsight.padding.convert.onnx_models.scopes import Scope, Use, damaged, label, operator, scopes_of
 from gridsight.padding.convert.onnx_models.shapes import Shapes
 from gridsight.padding.convert.report import Line, Report, Row, Survey, describe, fold_line, survey_row
 
@@ -82,7 +82,7 @@ def _fold_into(use: Use, scope: Scope, node: NodeProto, pad: Pad, shapes: Shapes
         raise Kept(f"the subgraph of {label(reader)} hides the name {source!r}")
     layer = nodes.read_layer(use.scope, reader, shapes)
     if covers_every_axis and len(pad.amounts.pads) != len(layer.windows) + 2:
-        raise nodes.damaged(node, f"its amounts do not match the axes of {label(reader)}")
+        raise damaged(node, f"its amounts do not match the axes of {label(reader)}")
     nodes.require_one_meaning(use.scope, reader, layer, shapes)
     if layer.kind == "average" and scope.opset < 7:
         raise Kept("before opset 7 an average pool cannot count its padding")

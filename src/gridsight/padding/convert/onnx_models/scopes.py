@@ -2,11 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import copy
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import (
+    IR_VERSION,
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    checker,
+    helper,
+    numpy_helper,
+)
 
 from gridsight.errors import InputError
 from gridsight.padding.convert.legality import Kept
@@ -16,8 +27,8 @@ DEEPEST = 64  # operators between a constant and its reader
 
 # What exporters use to arrange constant amounts.
 _ARITHMETIC = frozenset({
-    "Add", "Cast", "Concat", "ConstantOfShape", "Div", "Gather", "Identity", "Mul", "Neg", "Reshape", "Shape", "Size",
-    "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze",
+    "Add", "Cast", "Concat", "ConstantOfShape", "Div", "Gather", "Identity", "Mul", "Neg", "Reshape",
+    "Shape", "Size", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze",
 })  # fmt: skip
 
 
@@ -27,13 +38,11 @@ def operator(node: NodeProto) -> str:
 
 
 def label(node: NodeProto) -> str:
-    return node.name or f"{node.op_type}:{next(iter(node.output), '')}"
+    return f"{node.name}" or f"{node.op_type}:{next(iter(node.output), '')}"
 
 
-def attributes(node: NodeProto) -> dict[str, Any]:
-    if any(attribute.ref_attr_name for attribute in node.attribute):
-        raise Kept(f"the attributes of {label(node)} are set by whoever calls its function")
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+def damaged(node: NodeProto, fault: str) -> InputError:
+    return InputError(f"The ONNX model is damaged: node {label(node)!r}: {fault}")
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -61,6 +70,8 @@ class Scope:
         self.initializers = {each.name: each for each in body.initializer} if is_graph else {}
         self.producers = {name: node for node in self.nodes for name in node.output if name}
         self.names = self.inputs | self.initializers.keys() | self.producers.keys()
+        if any(isinstance(name, bytes) for name in self.names.union(*(node.input for node in self.nodes))):
+            raise InputError("The ONNX model is damaged: a value's name is not text")
         # Keyed by reader, so that taking one away costs the same however many there are.
         self.uses: dict[str, dict[tuple[int, int], Use]] = defaultdict(dict)
         self._constants: dict[str, np.ndarray | Kept] = {}
@@ -81,6 +92,22 @@ class Scope:
     def producer(self, name: str) -> tuple["Scope", NodeProto | None]:
         owner = self.owner(name)
         return owner, owner.producers.get(name)
+
+    def attributes(self, node: NodeProto) -> dict[str, Any]:
+        """The attributes of one of ONNX's own operators, which is first checked against its schema."""
+        if any(attribute.ref_attr_name for attribute in node.attribute):
+            raise Kept(f"the attributes of {label(node)} are set by whoever calls its function")
+        context = checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = min(max(self.ir_version, 3), IR_VERSION), {"": self.opset}
+        standard = node
+        if node.domain:
+            standard = copy(node)
+            standard.ClearField("domain")
+        try:
+            checker.check_node(standard, context)
+        except (checker.ValidationError, UnicodeDecodeError) as error:
+            raise damaged(node, str(error).splitlines()[0]) from None
+        return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
     def constant(self, name: str, depth: int = 0) -> np.ndarray:
         """The value of a small constant. Raises `Kept` with the rest of a sentence about the value."""
@@ -103,9 +130,10 @@ class Scope:
             return _small_array(self.initializers[name])
         node = self.producers.get(name)
         if node is not None and operator(node) == "Constant" and len(node.attribute) == 1:
-            ((kind, value),) = attributes(node).items()
-            if kind == "value":
-                return _small_array(value)
+            # Before the check, which would look for an external tensor's file.
+            if node.attribute[0].type == AttributeProto.TENSOR and not node.attribute[0].ref_attr_name:
+                return _small_array(node.attribute[0].t)
+            ((kind, value),) = self.attributes(node).items()
             if kind.startswith(("value_int", "value_float")):
                 return np.array(value, np.int64 if "int" in kind else np.float32)
         if node is None or operator(node) not in _ARITHMETIC or depth > DEEPEST:
@@ -150,7 +178,7 @@ class Scope:
         """Write the edits into the graph. This copies its nodes, so subgraphs have to commit first."""
         if not (self._dropped or self._inserted):
             return
-        nodes = []
+        nodes: list[NodeProto] = []
         for node in self.nodes:
             nodes += self._inserted.get(id(node), ())
             if next(iter(node.output), None) not in self._dropped:
@@ -173,6 +201,8 @@ def scopes_of(model: ModelProto) -> list[Scope]:
     scopes = []
     for body, imports in ((model.graph, model.opset_import), *((f, f.opset_import) for f in model.functions)):
         opset = next((each.version for each in imports if each.domain in ("", "ai.onnx")), 0)
+        if not 0 <= opset < 2**31:
+            raise InputError(f"The ONNX model is damaged: there is no opset {opset}")
         scopes.append(Scope(body, None, opset, model.ir_version))
     for scope in scopes:
         for node in scope.nodes:

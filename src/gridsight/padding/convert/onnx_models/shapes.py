@@ -7,7 +7,7 @@ from math import prod
 from onnx import GraphProto, ModelProto, TensorProto, TypeProto, helper, numpy_helper, shape_inference
 
 from gridsight.padding.convert.legality import Kept, Sizes
-from gridsight.padding.convert.onnx_models.scopes import SMALL, Scope, attributes, operator, scopes_of
+from gridsight.padding.convert.onnx_models.scopes import SMALL, Scope, operator, scopes_of
 
 
 class Shapes:
@@ -116,7 +116,7 @@ def _overcounts(scope: Scope, types: dict[str, TypeProto.Tensor]) -> bool:
     for node in scope.nodes:
         if operator(node) in ("MaxPool", "AveragePool", "LpPool") and node.input and node.output:
             with suppress(Kept):
-                settings = attributes(node)
+                settings = scope.attributes(node)
                 read, made = (
                     _shape(types.get(name, TypeProto.Tensor())) for name in (node.input[0], node.output[0])
                 )

@@ -14,10 +14,11 @@ from gridsight.padding.convert.torch_modules.runtime import require, update
 
 # Operations whose result never shares memory with an input, unless they run in place. Any other is taken to.
 _NEW_MEMORY = frozenset({
-    "abs", "add", "batch_norm", "cat", "clamp", "clone", "constant_pad_nd", "div", "elu", "exp", "gelu", "group_norm",
-    "hardsigmoid", "hardswish", "hardtanh", "interpolate", "layer_norm", "leaky_relu", "linear", "lowest", "matmul",
-    "mean", "mish", "mul", "neg", "pad", "relu", "relu6", "sigmoid", "silu", "softmax", "stack", "sub", "sum", "tanh",
-    "truediv", "size", "dim", "numel", "__len__", "new_zeros", "new_ones", "zeros_like", "ones_like",
+    "abs", "add", "batch_norm", "cat", "clamp", "clone", "constant_pad_nd", "div", "elu", "exp", "gelu",
+    "group_norm", "hardsigmoid", "hardswish", "hardtanh", "interpolate", "layer_norm", "leaky_relu",
+    "linear", "lowest", "matmul", "mean", "mish", "mul", "neg", "pad", "relu", "relu6", "sigmoid", "silu",
+    "softmax", "stack", "sub", "sum", "tanh", "truediv", "size", "dim", "numel", "__len__", "new_zeros",
+    "new_ones", "zeros_like", "ones_like",
 })  # fmt: skip
 _NEW_MEMORY_FAMILIES = ("conv", "max_pool", "avg_pool", "adaptive_")
 _NEW_MEMORY_MODULES = (

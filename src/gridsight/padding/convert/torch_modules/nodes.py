@@ -243,7 +243,7 @@ def write_call(model: nn.Module, node: fx.Node, layer: Layer) -> None:
             if layer.mode != "constant":
                 amounts = Padding.evenly(changed.pop("padding")).torch
                 source, settings["padding"] = graph.call_function(pad, (source, amounts, layer.mode)), 0
-    function = node.target if module is None else getattr(F, f"{family.function}{len(layer.windows)}d")
+    function: Any = node.target if module is None else getattr(F, f"{family.function}{len(layer.windows)}d")
     with graph.inserting_before(node):
         call = graph.call_function(function, (source,), settings | changed)
     node.replace_all_uses_with(call)

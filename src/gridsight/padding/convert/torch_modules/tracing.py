@@ -164,7 +164,7 @@ def _watching_modes() -> Iterator[set[int]]:
         read.add(id(module))
         return vars(module)["training"] if "training" in vars(module) else module.__getattr__("training")  # type: ignore[return-value]
 
-    nn.Module.training = property(get, lambda module, flag: vars(module).update(training=flag))  # type: ignore[assignment,misc]
+    nn.Module.training = property(get, lambda module, flag: vars(module).update(training=flag))  # type: ignore[assignment]
     try:
         yield read
     finally:
@@ -213,7 +213,8 @@ class _Tracer(fx.Tracer):
 
     def __init__(self, model: nn.Module, inputs: tuple[Any, ...] | None) -> None:
         super().__init__()
-        self.inputs, self.output = tree_map_only(Tensor, torch.clone, inputs), None
+        self.inputs = tree_map_only(Tensor, torch.clone, inputs)
+        self.output: Any = None
         self.runner = None if inputs is None else fx.Interpreter(private_copy(model), False, fx.Graph())
         self._running = False
         self._context = _context()
@@ -242,7 +243,7 @@ class _Tracer(fx.Tracer):
         self._check_type_tests(root_fn)
         signature = inspect.signature(root_fn)
         given = signature.bind_partial(None, *(self.inputs or ())).arguments
-        held = {
+        held: dict[str, Any] = {
             name: {} if each.kind is each.VAR_KEYWORD else each.default
             for name, each in signature.parameters.items()
             if name not in given and (each.default is not each.empty or each.kind is each.VAR_KEYWORD)
