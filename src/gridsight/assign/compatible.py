@@ -4,15 +4,21 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gridsight.assign.matching import Matches, match
+from gridsight.assign.matching import Grids, Matches, match
 from gridsight.assign.targets import LARGEST, Targets
 from gridsight.errors import InputError
+from gridsight.using_triton import wants_triton
 
 BuiltTargets = tuple[list[Tensor], list[Tensor], list[tuple[Tensor, ...]], list[Tensor]]
 
 
 def build_targets(
-    preds: Sequence[Tensor], targets: Tensor, anchors: Tensor, anchor_t: float = 4.0, nearest: bool = False
+    preds: Sequence[Tensor],
+    targets: Tensor,
+    anchors: Tensor,
+    anchor_t: float = 4.0,
+    nearest: bool = False,
+    kernels: str = "auto",
 ) -> BuiltTargets:
     """Assign labels to anchors and cells, row for row as YOLOv5 does.
 
@@ -22,11 +28,16 @@ def build_targets(
         anchors: `[levels, A, 2]`, width and height in cells of their own level.
         anchor_t: an anchor fits when neither side differs from the label's by this factor or more.
         nearest: give a label that fits nothing its nearest anchor. YOLOv5 does not.
+        kernels: "triton" gives the same rows from one GPU kernel; see docs/kernels.md.
 
     Returns:
         `(tcls, tbox, indices, anch)`, each with an entry per level: classes `[n]`; boxes `[n, 4]` in cells,
         measured from their cell; `(image, anchor, row, column)`, each `[n]`; and anchors `[n, 2]`.
     """
+    if len(preds) and wants_triton(kernels, preds[0].device):
+        from gridsight.assign.matching_triton import built_targets
+
+        return built_targets(*read_inputs(preds, targets, anchors), anchor_t, nearest)
     positives = match_predictions(preds, targets, anchors, anchor_t, nearest).positives(compact=True)
     rows = positives.rows_per_level
     return (
@@ -41,6 +52,14 @@ def match_predictions(
     preds: Sequence[Tensor], targets: Tensor, anchors: Tensor, anchor_t: float, nearest: bool = False
 ) -> Matches:
     """`match`, with the grids, the batch size and the class count read from the shapes of `preds`."""
+    rows, images, classes, anchors, grids = read_inputs(preds, targets, anchors)
+    return match(Targets.from_rows(rows, images, classes), anchors, grids, anchor_t, nearest)
+
+
+def read_inputs(
+    preds: Sequence[Tensor], targets: Tensor, anchors: Tensor
+) -> tuple[Tensor, int, int, Tensor, Grids]:
+    """Label rows, batch size, class count, anchors and grids, with the tensors on the device of `preds`."""
     shapes = [tuple(level.shape) for level in preds]
     if not shapes or any(len(shape) != 5 or anchors.shape != (len(shapes), shape[1], 2) for shape in shapes):
         raise InputError(
@@ -49,7 +68,6 @@ def match_predictions(
         )
     device = preds[0].device
     images, classes = shapes[0][0], shapes[0][4] - 5
-    # Stand-ins for `preds` that carry no class logits say nothing about the number of classes.
-    labels = Targets.from_rows(targets.to(device), images, classes if classes > 0 else LARGEST)
     grids = tuple((shape[2], shape[3]) for shape in shapes)
-    return match(labels, anchors.to(device), grids, anchor_t, nearest)
+    # Stand-ins for `preds` that carry no class logits say nothing about the number of classes.
+    return targets.to(device), images, classes if classes > 0 else LARGEST, anchors.to(device), grids

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gridsight.assign.compatible import BuiltTargets, build_targets, match_predictions
+from gridsight.assign.compatible import BuiltTargets, build_targets, match_predictions, read_inputs
 from gridsight.errors import InputError
 from gridsight.loss.criterion import LossSettings, detection_loss, flat_index, level_balance
+from gridsight.using_triton import wants_triton
 
 BALANCE_MEMORY = 0.9999
 BALANCE_STRIDE = 16  # the level whose weight `autobalance` holds at 1
@@ -19,10 +20,13 @@ class ComputeLoss:
 
     It reads `model.hyp` and the anchors of the head, `model.model[-1]`, at every call. With `autobalance`,
     each level's objectness weight drifts towards the inverse of its loss. With `nearest`, a label that
-    fits no anchor takes the nearest one, which YOLOv5 does not do.
+    fits no anchor takes the nearest one, which YOLOv5 does not do. `kernels="triton"` computes the same with
+    fused GPU kernels; see docs/kernels.md.
     """
 
-    def __init__(self, model: nn.Module, autobalance: bool = False, nearest: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, autobalance: bool = False, nearest: bool = False, kernels: str = "auto"
+    ) -> None:
         parallel = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
         inner: Any = model.module if parallel else model
         # YOLOv5 sets `hyp` after wrapping the model, so it may be on either.
@@ -33,7 +37,7 @@ class ComputeLoss:
             )
         self.hyp = hyp
         self.head = inner.model[-1]
-        self.autobalance, self.nearest = autobalance, nearest
+        self.autobalance, self.nearest, self.kernels = autobalance, nearest, kernels
         self.balance = level_balance(len(self.anchors))
         strides = self.head.stride.tolist() if autobalance else []
         self._steady_level = strides.index(BALANCE_STRIDE) if BALANCE_STRIDE in strides else 0
@@ -57,7 +61,17 @@ class ComputeLoss:
 
         `preds` and `targets` are as for `gridsight.build_targets`.
         """
-        settings = LossSettings.from_hyp(self.hyp)
+        fused = len(preds) and wants_triton(self.kernels, preds[0].device)
+        compute = self._fused if fused else self._plain
+        terms, obj_by_level = compute(preds, targets, LossSettings.from_hyp(self.hyp))
+        if self.autobalance:
+            drifted = self._balance * BALANCE_MEMORY + (1 - BALANCE_MEMORY) / obj_by_level.clamp(min=1e-9)
+            self._balance = drifted / drifted[self._steady_level]
+        return terms.sum(0, keepdim=True) * len(preds[0]), terms.detach()
+
+    def _plain(
+        self, preds: Sequence[Tensor], targets: Tensor, settings: LossSettings
+    ) -> tuple[Tensor, Tensor]:
         positives = match_predictions(
             preds, targets, self.anchors, settings.anchor_t, self.nearest
         ).positives()
@@ -65,18 +79,25 @@ class ComputeLoss:
         picked = [_Pick.apply(level, *index) for level, index in zip(preds, indices, strict=True)]
         objectness, logits = zip(*picked, strict=True)
         self._balance = self._balance.to(preds[0].device)
-        terms, obj_by_level = detection_loss(
-            objectness, torch.cat(logits), positives, settings, self._balance
+        # A copy, since YOLOv5 validates in inference mode, and autograd refuses a tensor made there.
+        return detection_loss(objectness, torch.cat(logits), positives, settings, self._balance.clone())
+
+    def _fused(
+        self, preds: Sequence[Tensor], targets: Tensor, settings: LossSettings
+    ) -> tuple[Tensor, Tensor]:
+        from gridsight.assign.matching_triton import fixed_positives
+        from gridsight.loss.criterion_triton import loss_triton
+
+        positives = fixed_positives(
+            *read_inputs(preds, targets, self.anchors), settings.anchor_t, self.nearest
         )
-        if self.autobalance:
-            drifted = self._balance * BALANCE_MEMORY + (1 - BALANCE_MEMORY) / obj_by_level.clamp(min=1e-9)
-            self._balance = drifted / drifted[self._steady_level]
-        return terms.sum(0, keepdim=True) * len(preds[0]), terms.detach()
+        self._balance = self._balance.to(preds[0].device)
+        return loss_triton(preds, None, positives, settings, self._balance)
 
     def build_targets(self, preds: Sequence[Tensor], targets: Tensor) -> BuiltTargets:
         """`gridsight.build_targets`, with this model's anchors and `anchor_t`."""
         anchor_t = self.hyp.get("anchor_t", LossSettings.anchor_t)
-        return build_targets(preds, targets, self.anchors, anchor_t, self.nearest)
+        return build_targets(preds, targets, self.anchors, anchor_t, self.nearest, self.kernels)
 
 
 class _Pick(torch.autograd.Function):

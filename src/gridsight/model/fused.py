@@ -20,9 +20,15 @@ STEM_CHANNELS = 16  # a 2x2 block has 12 values; tensor cores want a multiple of
 
 
 def fused_blocks(
-    detector: Detector, kernels: NormKernels | None, block_stem: bool
+    detector: Detector,
+    kernels: NormKernels | None,
+    block_stem: bool,
+    image_blocks: Callable[[Tensor], Tensor] | None = None,
 ) -> list[Callable[..., Any]]:
-    """A callable for each layer before the head, for `Detector.features` in training mode."""
+    """A callable for each layer before the head, for `Detector.features` in training mode.
+
+    `image_blocks` stands in for `to_blocks` on the images.
+    """
     layers = detector.spec.layers
     modules: list[Any] = list(detector.model)[:-1]
     blocks = modules.copy()
@@ -40,14 +46,21 @@ def fused_blocks(
                 and readers[index] == readers[index + 1] == 1
             ):
                 blocks[index], blocks[index + 1] = nn.Identity(), lambda *pair: pair
+    blocks = [partial(_in_own_dtype, block) if isinstance(block, nn.Upsample) else block for block in blocks]
     stem = layers[0].options
     if (
         block_stem
         and layers[0].block == "Conv"
         and (stem["kernel"], stem["stride"], stem["groups"]) == (6, 2, 1)
     ):
-        blocks[0] = partial(_stem, kernels, modules[0])
+        blocks[0] = partial(_stem, kernels, image_blocks or to_blocks, modules[0])
     return blocks
+
+
+def _in_own_dtype(block: nn.Module, x: Tensor) -> Tensor:
+    """CUDA's autocast upsamples in float32, which the join after it would then take on too."""
+    with torch.autocast(x.device.type, enabled=False):
+        return block(x)
 
 
 def _conv(kernels: NormKernels, block: Any, x: Tensor) -> Tensor:
@@ -80,11 +93,13 @@ def _sppf(kernels: NormKernels, block: Any, x: Tensor) -> Tensor:
     return _conv(kernels, block.cv2, block.pool_and_join(_conv(kernels, block.cv1, x)))
 
 
-def _stem(kernels: NormKernels | None, block: Any, images: Tensor) -> Tensor:
+def _stem(
+    kernels: NormKernels | None, image_blocks: Callable[[Tensor], Tensor], block: Any, images: Tensor
+) -> Tensor:
     """The 6x6 stride-2 convolution of 3 channels, as the 3x3 one over 2x2 blocks that it equals."""
     if torch.is_autocast_enabled(images.device.type):
         images = images.to(torch.get_autocast_dtype(images.device.type))
-    x = F.conv2d(to_blocks(images), to_blocks(block.conv.weight), padding=1)
+    x = F.conv2d(image_blocks(images), to_blocks(block.conv.weight), padding=1)
     return block.act(block.bn(x)) if kernels is None else norm_silu(kernels, Branch(x, block.bn))
 
 

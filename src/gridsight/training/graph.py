@@ -1,11 +1,25 @@
 """Replaying a function from CUDA graphs."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 EAGER_CALLS = 2  # cuDNN picks its algorithms and constants get uploaded in these
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an earlier run's graphs, as Python's collector may at any moment, would break a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Graphs:
@@ -22,6 +36,8 @@ class Graphs:
     def wrap(self, function: Callable[..., None]) -> Callable[..., None]:
         calls: dict[tuple[torch.Size, ...], int] = {}
         captured: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        # By position and shape, so that graphs for more label slots share the images' place.
+        places: dict[tuple[int, torch.Size], Tensor] = {}
 
         def call(*inputs: Tensor) -> None:
             shapes = tuple(tensor.shape for tensor in inputs)
@@ -30,9 +46,11 @@ class Graphs:
                 self._run_aside(function, inputs)
                 return
             if shapes not in captured:
-                graph, fixed = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
+                graph = torch.cuda.CUDAGraph()
+                fixed = [places.setdefault((at, x.shape), torch.empty_like(x)) for at, x in enumerate(inputs)]
                 # "thread_local": the image store's threads go on pinning memory meanwhile.
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+                with _no_collection(), capture:
                     function(*fixed)
                 captured[shapes] = graph, fixed
             graph, fixed = captured[shapes]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,13 @@ from gridsight.data.loader import Renderer
 from gridsight.data.rendering import render_opencv, render_plain
 from gridsight.loss import detection_loss
 from gridsight.model.norm_silu import NormKernels
+from gridsight.using_triton import wants_triton
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def assign_plain(
@@ -26,12 +34,15 @@ class Kernels:
     render: Renderer = render_plain
     norm: NormKernels | None = None
     block_stem: bool = False
+    image_blocks: Callable[[Tensor], Tensor] | None = None
     assign: Callable[..., Positives] = assign_plain
     loss: Callable[..., tuple[Tensor, Tensor]] = detection_loss
 
 
 def choose_kernels(request: str, device: torch.device) -> Kernels:
     """Read `--kernels`."""
+    if wants_triton(request, device):
+        return _triton_kernels(working_dtype(device))
     if request == "plain":
         return Kernels()
     if device.type == "cpu":
@@ -39,3 +50,19 @@ def choose_kernels(request: str, device: torch.device) -> Kernels:
 
         return Kernels(render=render_opencv, norm=norm_silu_numba.kernels())
     return Kernels(block_stem=device.type == "cuda")
+
+
+def _triton_kernels(dtype: torch.dtype) -> Kernels:
+    from gridsight.assign.matching_triton import assign_triton
+    from gridsight.data.rendering_triton import render_triton
+    from gridsight.loss.criterion_triton import loss_triton
+    from gridsight.model import fused_triton, norm_silu_triton
+
+    return Kernels(
+        render=partial(render_triton, dtype=dtype),
+        norm=norm_silu_triton.kernels(),
+        block_stem=True,
+        image_blocks=fused_triton.to_blocks,
+        assign=assign_triton,
+        loss=loss_triton,
+    )

@@ -1,6 +1,7 @@
 """One training step. On a GPU nothing in it makes the host wait, not even the test for NaN."""
 
 import copy
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from gridsight.model.fused import fused_blocks
 from gridsight.training.cluster import Cluster
 from gridsight.training.flat import FlatWeights
 from gridsight.training.graph import Graphs
-from gridsight.training.kernels import Kernels
+from gridsight.training.kernels import Kernels, working_dtype
 from gridsight.training.optimizer import Optimizer, norm
 from gridsight.training.recipe import NOMINAL_BATCH, Recipe
 from gridsight.training.schedule import Rates
@@ -23,12 +24,6 @@ from gridsight.training.settings import Settings
 
 # Float16 gradients are scaled up: by half as much after an overflow, and twice as much in 2,000 steps.
 FIRST_SCALE, MAX_SCALE, SCALE_GROWTH = 2.0**10, 2.0**16, 2 ** (1 / 2000)
-
-
-def working_dtype(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 class Step:
@@ -44,7 +39,9 @@ class Step:
         self.loss_settings = recipe.loss_settings(model.head.nl, model.head.nc, settings.imgsz)
         self.balance = torch.tensor(level_balance(model.head.nl), device=device)
         synchronised = settings.sync_bn and cluster.size > 1
-        self.blocks = fused_blocks(model, None if synchronised else kernels.norm, kernels.block_stem)
+        self.blocks = fused_blocks(
+            model, None if synchronised else kernels.norm, kernels.block_stem, kernels.image_blocks
+        )
 
         self.weights = flat = FlatWeights(model)
         decay = recipe.hyp["weight_decay"] * settings.batch_size * recipe.batches_per_update / NOMINAL_BATCH
@@ -107,8 +104,11 @@ class Step:
             objectness, logits = self.model.head.sparse(self.model.features(images, self.blocks), positives)
         terms, _ = self.kernels.loss(objectness, logits, positives, self.loss_settings, self.balance, counts)
         total = terms.sum() * (len(images) * self.scale)
+        gradients = torch.autograd.grad(total, self._parameters, materialize_grads=True)
+        # One gradient laid out unlike its weight, as the block stem's is, would cost a launch for each.
         torch._foreach_copy_(
-            self._gradients, torch.autograd.grad(total, self._parameters, materialize_grads=True)
+            self._gradients,
+            [g.contiguous(memory_format=torch.channels_last) if g.ndim == 4 else g for g in gradients],
         )
         proposal[flat.statistics] = statistics
         proposal[-3:] = terms.detach()
@@ -134,10 +134,17 @@ class Step:
         return self.model.state_dict() | self.weights.views(self.optimizer.average)
 
     def network(self, weights: dict[str, Tensor]) -> Detector:
-        """A copy of the model with these weights, for inference."""
-        network = copy.deepcopy(self.model).requires_grad_(False)
-        network.load_state_dict(weights)
-        return network.fold_batch_norm()
+        """The network on these very tensors, for inference. It is good until the next call or update."""
+        device = self.cluster.device
+        self._spare.load_state_dict(
+            {name: tensor.to(device) for name, tensor in weights.items()}, assign=True
+        )
+        return self._spare
+
+    @cached_property
+    def _spare(self) -> Detector:
+        # Made once, since a copy costs a launch for each of hundreds of tensors.
+        return copy.deepcopy(self.model).requires_grad_(False).eval()
 
     def state(self) -> dict[str, Tensor]:
         """Everything that a step reads and changes, but for the average, as views by name."""

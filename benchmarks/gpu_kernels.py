@@ -1,0 +1,138 @@
+"""Stages of `benchmarks.gpu`: the tests, and each Triton kernel beside its twin at a real size."""
+
+import statistics
+import subprocess
+import sys
+from functools import partial
+from xml.etree import ElementTree
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import gridsight
+from benchmarks.gpu import Figure
+from benchmarks.side_by_side import random_labels, timed
+from gridsight.data.augmentation import Augmentation, draw_plan, roll_dice
+from gridsight.devices import select_device
+from gridsight.model import Detector, load_spec
+from gridsight.model.blocks import batch_norm
+from gridsight.model.fused import to_blocks
+from gridsight.model.norm_silu import Branch, norm_silu
+from gridsight.training.kernels import Kernels, choose_kernels, working_dtype
+
+# The reference on an H100, in ms: its loss forward and backward by batch size, and its `build_targets`.
+REFERENCE_LOSS, REFERENCE_BUILD = {16: 17.8, 64: 21.7}, 2.4
+HALF_PRECISION = 1e-2
+
+
+def tests(args):
+    report = args.scratch / "tests.xml"
+    chosen = ["-k", "rendering"] * args.tiny
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", "tests/gpu", *chosen]
+    )
+    cases = list(ElementTree.parse(report).iter("testcase"))
+    for case in cases:
+        if case.find("failure") is not None or case.find("error") is not None:
+            yield Figure(f"`{case.get('name')}`", 1, "failures", at_most=0, check=True)
+    passed = sum(len(case) == 0 for case in cases)
+    yield Figure(
+        "tests/gpu: twins, golden cases, graphs, whole runs",
+        passed,
+        "passed",
+        at_least=len(cases),
+        check=True,
+    )
+
+
+def milliseconds(device, *functions, calls=20):
+    """Each function's median time a call, with the calls queued one behind the other as in training."""
+    rounds, calls = (5, calls) if device.type == "cuda" else (1, 1)
+
+    def repeat(function):
+        for _ in range(calls):
+            function()
+
+    timings = timed(device, [partial(repeat, function) for function in functions], rounds=rounds)
+    return [1e3 * statistics.median(seconds) / calls for seconds in timings]
+
+
+def compare(what, device, ours, twin, tolerance, at_most=None):
+    """Both functions return lists of tensors."""
+    pairs = zip(ours(), twin(), strict=True)
+    errors = [(a.float() - b.float()).norm() / b.float().norm().clamp(min=1e-30) for a, b in pairs]
+    yield Figure(f"{what}: relative error", torch.stack(errors).max().item(), at_most=tolerance, check=True)
+    our_time, twin_time = milliseconds(device, ours, twin)
+    yield Figure(f"{what} (its twin: {twin_time:.3g} ms)", our_time, "ms", at_most=at_most)
+
+
+def kernels(args):
+    device = select_device(args.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    torch.manual_seed(0)
+    fused = choose_kernels("triton", device)
+    batch, side = (2, 32) if args.tiny else (64, 640)
+    for channels, stride in ((16, 2), (64, 4)) if args.tiny else ((16, 2), (32, 4), (64, 8), (256, 32)):
+        yield from _norm(fused, device, (batch, side // stride, side // stride, channels))
+    yield from _render(fused, device, batch, side)
+    for images in REFERENCE_LOSS:
+        yield from _loss(device, 1 if args.tiny else images, side, REFERENCE_LOSS[images])
+
+
+def _norm(fused, device, shape):
+    x, given = (
+        torch.randn(shape, device=device).to(working_dtype(device)).permute(0, 3, 1, 2) for _ in range(2)
+    )
+    x, norm = x.requires_grad_(), batch_norm(shape[3]).to(device)
+
+    def both_ways(forward):
+        out = forward()
+        return [out, *torch.autograd.grad(out, [x, *norm.parameters()], given)]
+
+    # The least that must move: x twice and the output; then x and the given gradient twice each, and x's own.
+    what = f"batch norm and SiLU, forward and backward, {list(x.shape)}, {8 * x.nbytes / 1e6:,.0f} MB moved"
+    ours = partial(both_ways, lambda: norm_silu(fused.norm, Branch(x, norm)))
+    yield from compare(what, device, ours, partial(both_ways, lambda: F.silu(norm(x))), HALF_PRECISION)
+
+
+def _render(fused, device, batch, side):
+    everyone, sizes = np.arange(4 * batch), np.tile([side, side * 3 // 4], (4 * batch, 1))
+    pictures = dict(enumerate(torch.randint(256, (4 * batch, side * 3 // 4, side, 3), device=device).byte()))
+    dice = roll_dice(np.random.default_rng(0), batch)
+    inputs = (draw_plan(dice, everyone[:batch], everyone, sizes, Augmentation(), side), pictures, device)
+    yield from compare(
+        "renderer",
+        device,
+        lambda: [fused.render(*inputs)],
+        lambda: [Kernels().render(*inputs)],
+        HALF_PRECISION,
+    )
+    images = fused.render(*inputs)
+    yield from compare(
+        "the stem's blocks", device, lambda: [fused.image_blocks(images)], lambda: [to_blocks(images)], 0
+    )
+
+
+def _loss(device, batch, side, reference_time):
+    model = Detector(load_spec("n")).to(device)
+    grids, labels = model.grids(side, side), random_labels(batch, 8, 80, device)
+    preds = [torch.randn(batch, 3, *grid, 85, device=device, requires_grad=True) for grid in grids]
+    criteria = [gridsight.ComputeLoss(model, kernels=name) for name in ("triton", "plain")]
+
+    def both_ways(criterion):
+        loss, parts = criterion(preds, labels)
+        return [loss, parts, *torch.autograd.grad(loss, preds)]
+
+    def build(criterion):
+        classes, boxes, indices, anchors = criterion.build_targets(preds, labels)
+        return [*classes, *boxes, *(part for level in indices for part in level), *anchors]
+
+    for what, work, tolerance, at_most in (
+        ("drop-in `ComputeLoss`, forward and backward", both_ways, 1e-4, reference_time / 10),
+        ("drop-in `build_targets`", build, 0, REFERENCE_BUILD / 8),
+    ):
+        yield from compare(
+            f"{what}, batch {batch}", device, *(partial(work, each) for each in criteria), tolerance, at_most
+        )
