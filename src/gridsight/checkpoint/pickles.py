@@ -7,7 +7,7 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import Any
 
-MAX_OPERATIONS = 5_000_000  # yolov5x6 with its average and optimiser needs about 300,000
+MAX_OPERATIONS = 2_000_000  # yolov5n takes about 36,000
 
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
 _LITERALS |= {"BINBYTES", "SHORT_BINBYTES", "BINSTRING", "SHORT_BINSTRING", "NONE"}

@@ -49,7 +49,7 @@ def named_modules(model: Record) -> Iterator[tuple[str, SavedModule]]:
     while waiting:
         place, record, depth = waiting.pop()
         state = record.state if isinstance(record, Record) else None
-        parts = (
+        parts: list[Any] = (
             [state.get(key) for key in ("_parameters", "_buffers", "_modules")] if type(state) is dict else []
         )
         if not parts or not all(isinstance(part, dict) for part in parts):
@@ -61,7 +61,8 @@ def named_modules(model: Record) -> Iterator[tuple[str, SavedModule]]:
         tensors = {str(name)[:80]: tensor for name, tensor in (parameters | buffers).items()}
         yield place, SavedModule(record.name.rpartition(".")[2], state, tensors)
         for name, child in reversed(children.items()):
-            waiting.append((f"{place}.{name!s:.80}".lstrip("."), child, depth + 1))
+            if child is not None:
+                waiting.append((f"{place}.{name!s:.80}".lstrip("."), child, depth + 1))
 
 
 def activation_of(modules: dict[str, SavedModule]) -> str:

@@ -54,6 +54,12 @@ def read_yolov5(path: Path) -> Checkpoint:
             raise FileError(
                 path, f"comes from a fork with a custom head: its strides are not {spec.strides}."
             )
+    anchors = weights[f"model.{len(spec.layers) - 1}.anchors"].float().flatten(1)
+    if (
+        spec.placeholder_anchors and (anchors > 0).all()
+    ):  # its YAML gave their number, and training fitted them
+        pixels = [(level * stride).tolist() for level, stride in zip(anchors, spec.strides, strict=True)]
+        spec = ModelSpec.from_config(spec.config | {"anchors": pixels}, path)
     options = saved.get("opt")
     size = options.get("imgsz") if isinstance(options, dict) else None
     return Checkpoint(spec, _names(model.state.get("names"), spec.classes, path), weights, size)

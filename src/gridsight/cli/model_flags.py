@@ -11,7 +11,7 @@ NAMES_IN_WEIGHTS = "Class names come from the weights: leave the flag out."
 
 
 class _OneFile(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, files: Any, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, files: Any, *_: Any) -> None:
         if len(files) > 1:
             parser.exit(2, "gridsight: an ensemble is not supported. Give --weights one file.\n")
         namespace.weights = files[0]

@@ -8,7 +8,7 @@ from gridsight.cli.flags import refuse
 
 UNSUPPORTED = {
     "--view-img": "Open the saved pictures, or show each `draw()` of gridsight.load(weights).stream(source).",
-    "--visualize": "gridsight.load(weights) is a torch module: put forward hooks on the layers in its `model`.",
+    "--visualize": "gridsight.load(weights) is a torch module: put forward hooks on its layers.",
     "--update": "gridsight never changes weights. Its best.safetensors holds no optimiser to strip.",
     "--dnn": model_flags.RUNS_ITSELF,
     "--data": model_flags.NAMES_IN_WEIGHTS,

@@ -7,7 +7,7 @@ from gridsight.cli import model_flags
 from gridsight.cli.flags import refuse
 
 UNSUPPORTED = {
-    "--save-hybrid": "It mixes labels into the detections and inflates mAP. Use --save-txt, and join the files.",
+    "--save-hybrid": "It inflates mAP. Use --save-txt, and join those files with the labels.",
     "--dnn": model_flags.RUNS_ITSELF,
 }
 OTHER_TASKS = {"speed": "Time `gridsight predict --nosave`.", "study": "Run val once for each --img."}

@@ -59,14 +59,17 @@ class Letterbox:
         return cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=(GREY,) * 3)
 
     def restore(self, detections: np.ndarray) -> np.ndarray:
-        """Rows that start with corners in the input's pixels, moved into the original image and clipped to it."""
+        """Rows that start with corners in the input's pixels, moved and clipped into the original image.
+
+        A box that lay wholly in the padding is dropped.
+        """
         origin, scaled, original = (
             np.array(shape[::-1] * 2, np.float32)
             for shape in (self.padding.before, self.scaled, self.original)
         )
         restored = detections.copy()
-        restored[:, :4] = ((detections[:, :4] - origin) * (original / scaled)).clip(0, original)
-        return restored
+        restored[:, :4] = np.nan_to_num((detections[:, :4] - origin) * (original / scaled)).clip(0, original)
+        return restored[(restored[:, 2:4] > restored[:, :2]).all(1)]
 
 
 def round_up(side: int, multiple: int) -> int:

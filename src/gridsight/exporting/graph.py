@@ -13,7 +13,7 @@ END = 2**31 - 1  # of a slice
 
 
 class Graph:
-    """Nodes are named as PyTorch's exporter names them, such as `/model.24/m.0/Conv`: tools cut graphs by name."""
+    """Nodes have the names in YOLOv5's exports, such as `/model.24/m.0/Conv`: tools cut graphs by name."""
 
     def __init__(self, opset: int) -> None:
         self.opset = opset
@@ -58,7 +58,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor in a graph. It does what the network's blocks ask of a tensor, so they can run on it unchanged."""
+    """A tensor in a graph. It does all that the network's blocks ask of a tensor, so they run on it."""
 
     graph: Graph
     name: str

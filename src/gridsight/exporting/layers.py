@@ -1,4 +1,4 @@
-"""A detector's layers as ONNX nodes. The blocks run as they are; only their innermost modules are replaced."""
+"""A detector's layers as ONNX nodes. The blocks run as they are, with their innermost modules replaced."""
 
 import math
 import re

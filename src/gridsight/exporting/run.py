@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from gridsight.exporting.checking import make_trials
 from gridsight.exporting.settings import ExportSettings
 from gridsight.files import replacing
 from gridsight.inference.sizes import input_size
-from gridsight.inference.suppression import Suppression
+from gridsight.inference.suppression import MAX_CANDIDATES, Suppression
 from gridsight.inference.torch_model import Model
 from gridsight.keywords import short_names
 from gridsight.padding.amounts import whole_number
@@ -22,7 +23,7 @@ OTHER_FORMATS = {
     "openvino": "OpenVINO reads the ONNX file as it is.",
     "engine": "Build the engine from the ONNX file, with TensorRT's trtexec.",
 }
-BUILT_IN_MAX_DET = 300
+BUILT_IN = Suppression(max_det=300)
 MAX_TRIAL_PIXELS = 2**29
 
 
@@ -62,7 +63,9 @@ def export(
     thresholds = {key: value for key, value in given.items() if value is not None}
     if thresholds and not nms:
         raise InputError("--conf-thres, --iou-thres, --max-det and --agnostic-nms apply only with --nms.")
-    suppression = Suppression(**{"max_det": BUILT_IN_MAX_DET} | thresholds) if nms else None
+    suppression = replace(BUILT_IN, **thresholds) if nms else None
+    if suppression and suppression.max_det > MAX_CANDIDATES:
+        raise InputError(f"--max-det is past the limit of {MAX_CANDIDATES:,} for an export.")
     if "onnx" in targets:
         require_extra("onnx", "onnx", "onnxruntime")
 

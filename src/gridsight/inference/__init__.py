@@ -1,4 +1,4 @@
-"""Running a trained network on images. Importing this does not import torch, and an ONNX file never needs it."""
+"""Running a trained network on images. Only a checkpoint imports torch; an ONNX file never does."""
 
 from gridsight.inference.detections import Detections
 from gridsight.inference.loading import load

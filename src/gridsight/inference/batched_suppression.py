@@ -1,4 +1,4 @@
-"""Suppression of a whole batch on its GPU. `suppression.suppress` is the plain twin that defines the result."""
+"""Suppression of a whole batch on its GPU. `suppression.suppress` is its plain twin."""
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from gridsight.boxes import to_corners
 from gridsight.inference.suppression import MAX_CANDIDATES, Suppression
 
 CHUNK = 768  # candidates an image that are compared at once, besides those already kept
+MAX_KEPT = 4096  # the largest `max_det` that this is fit for
 MAX_PAIRS = 2**26  # bounds the memory of one comparison
 
 

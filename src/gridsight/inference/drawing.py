@@ -17,6 +17,7 @@ SHEET_WIDTH = 1920
 LARGEST_TILE = 640
 MAX_TILES = 16
 GAP = 6
+SMALLEST_LETTERS = 12
 LEGEND_SIZE = 16
 MAX_LEGEND = 60
 
@@ -40,9 +41,11 @@ def draw_boxes(
     With `tidy`, a caption is left out where it would cover another or dwarf its box.
     """
     height, width = picture.shape[:2]
-    thickness = thickness or max(round((height + width) / 600), 1)
-    size = max(round((height + width) / 85), 11, 4 * thickness)
-    corners = np.rint(np.nan_to_num(boxes)).clip(0, [width - 1, height - 1] * 2).astype(int).tolist()
+    # Lettering grows with the picture, but not so far that it buries small objects.
+    typical_side = float(np.median(boxes[:, 2:] - boxes[:, :2])) if len(boxes) else 0
+    size = round(max(min((height + width) / 85, typical_side / 7), SMALLEST_LETTERS, 4 * (thickness or 0)))
+    thickness = thickness or round(size / 7)
+    corners = np.rint(boxes).clip(0, [width - 1, height - 1] * 2).astype(int).tolist()
     colours = [class_colour(int(number)) for number in classes]
     for (x1, y1, x2, y2), colour in zip(corners[::-1], colours[::-1], strict=True):
         cv2.rectangle(picture, (x1, y1), (x2, y2), colour, thickness)

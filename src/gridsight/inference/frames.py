@@ -31,7 +31,7 @@ class Frame:
 
 
 def read_frames(sources: Sequence[Source], stride: int = 1) -> Generator[Frame, None, None]:
-    """Every image, and every `stride`th frame of every video. A video's fault is a frame that fails to read."""
+    """Every image, and every `stride`th frame of every video. A video's fault is a frame that fails."""
     whole_number("--vid-stride", stride, least=1)
     for source in sources:
         if source.kind == "image":
@@ -58,7 +58,7 @@ def _capture(source: Source) -> cv2.VideoCapture:
 
 
 def ffmpeg_name(path: str | Path) -> str:
-    """An absolute path, which FFmpeg cannot take for a protocol. OpenCV crashes on one that is not Unicode."""
+    """An absolute path, which FFmpeg cannot take for a protocol. OpenCV takes Unicode only."""
     name = os.path.abspath(path)
     if name.encode(errors="replace").decode() != name:
         raise FileError(path, "has a name that is not valid Unicode. Rename it.")
@@ -121,7 +121,7 @@ def frames_in_memory(images: Any) -> Generator[Frame, None, None]:
 
 
 def as_pixels(image: Any) -> np.ndarray:
-    """A uint8 RGB `[H, W, 3]` copy of a Pillow image, an array or a tensor, with its channels first or last."""
+    """A uint8 RGB `[H, W, 3]` copy of a Pillow image, an array or a tensor (channels first or last)."""
     if isinstance(image, Image.Image):
         return upright_rgb(image)
     is_tensor = hasattr(image, "detach")

@@ -51,7 +51,7 @@ def _draws(file: str, character: str) -> bool:
 
 
 def drawable(text: str, font: str | None = None) -> str:
-    """`text`, shortened, with each character that the font lacks spelled out as its code, such as `\\u732b`."""
+    """`text`, shortened, with each character that the font lacks as its code, such as `\\u732b`."""
     spelled = "".join(c if _draws(font or bundled_font(), c) else ascii(c)[1:-1] for c in text[:200])
     return spelled if len(spelled) <= MAX_CHARACTERS else f"{spelled[: MAX_CHARACTERS - 3]}..."
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TextIO
+from typing import Any, Self, TextIO
 
 import cv2
 import numpy as np
@@ -124,7 +124,9 @@ class Writer:
             suffix = suffix if suffix.lower() in WRITTEN_AS_THEY_CAME else ".png"
             fresh(self._folder / f"{stem}{suffix}").write_bytes(_encoded(picture, suffix))
         else:
-            self._video_for(stem, rate, found.size).write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+            video: Any = self._video_for(stem, rate, found.size)
+            if video.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR)) is False:  # OpenCV 4 gives None
+                raise GridsightError(f"Could not add frame {found.frame} to {stem}.mp4. Check the disk.")
 
     def _write_labels(self, found: Detections, stem: str) -> None:
         path = fresh(self._folder / "labels" / f"{stem}.txt")
@@ -173,7 +175,7 @@ class Writer:
 
 
 def fresh(path: Path) -> Path:
-    """`path`, with what an earlier run left there removed. Writing to a link would change the file behind it."""
+    """`path`, with what an earlier run left there removed. It may be a link to another file."""
     path.unlink(missing_ok=True)
     return path
 

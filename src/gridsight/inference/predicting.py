@@ -45,7 +45,7 @@ class Predicting:
         return results if several else results[0]
 
     def stream(self, source: Any, vid_stride: int = 1, **options: Any) -> Iterator[Detections]:
-        """As `predict`, one image or frame at a time, in constant memory. It also takes videos and cameras."""
+        """As `predict`, a frame at a time and in constant memory. It also takes videos and cameras."""
         predictor = self.predictor(**options)
         if isinstance(source, str | int | os.PathLike):
             sources = find_sources([source])

@@ -119,7 +119,6 @@ class Predictor:
         if self._tiling:
             regions, found = [piece.region for piece in pieces], [piece.found for piece in pieces]
             rows = self._tiling.merge(regions, found, self._suppression)
-        rows = rows[(rows[:, 2:4] > rows[:, :2]).all(1)]  # a box that lay in the padding has no area left
         boxes, scores, classes = rows[:, :4].copy(), rows[:, 4].copy(), rows[:, 5].astype(np.int64)
         size = image.shape[1], image.shape[0]
         return Detections(boxes, scores, classes, self._names, size, frame.path, frame.number, image)

@@ -1,4 +1,4 @@
-"""Replaying a network's kernels from a CUDA graph. For one image, launching them takes longer than running them."""
+"""Replaying a network's kernels from a CUDA graph. For one image, launching them is most of the time."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +11,7 @@ EAGER_CALLS = 2  # a shape that comes more often is worth capturing; these calls
 
 
 class Replayed:
-    """`function` of one CUDA tensor, captured for the shapes that recur. A result lasts until the next call."""
+    """`function` of one CUDA tensor, captured for shapes that recur. A result lasts until the next call."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         self._function = function

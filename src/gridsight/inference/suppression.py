@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from gridsight.errors import InputError
+from gridsight.padding.amounts import whole_number
 
 MAX_CANDIDATES = 30_000  # an image; the best ones enter suppression, as in YOLOv5
 CLASS_SPACING = 1e7  # pixels; boxes of different classes are moved this far apart
@@ -26,15 +27,14 @@ class Suppression:
         for flag, value in (("--conf-thres", self.confidence), ("--iou-thres", self.iou)):
             if not 0 <= value <= 1:
                 raise InputError(f"{flag} must be between 0 and 1, not {value}.")
-        if self.max_det < 1:
-            raise InputError(f"--max-det must be at least 1, not {self.max_det}.")
+        whole_number("--max-det", self.max_det, least=1)
 
 
 VALIDATION = Suppression(0.001, 0.6, 300, multi_label=True)
 
 
 def suppress(rows: np.ndarray, settings: Suppression) -> np.ndarray:
-    """One image's decoded rows `[N, 5 + classes]` as detections `[D, 6]`: corners, score, class; best first."""
+    """One image's rows `[N, 5 + classes]` as detections `[D, 6]`: corners, score, class; best first."""
     rows = rows[rows[:, 4] > settings.confidence]
     scores = rows[:, 5:] * rows[:, 4:5]
     if settings.multi_label:
@@ -42,15 +42,15 @@ def suppress(rows: np.ndarray, settings: Suppression) -> np.ndarray:
     else:
         row, label = np.arange(len(rows)), scores.argmax(1)
     score = scores[row, label]
-    chosen = wanted(score, label, settings)
+    chosen = _wanted(score, label, settings)
     if len(chosen) > MAX_CANDIDATES:
         chosen = np.sort(chosen[np.argpartition(-score[chosen], MAX_CANDIDATES)[:MAX_CANDIDATES]])
     centre, half = rows[row[chosen], :2], rows[row[chosen], 2:4] / 2
     candidates = np.column_stack((centre - half, centre + half, score[chosen], label[chosen]))
-    return drop_overlaps(candidates.astype(np.float32), settings)
+    return _drop_overlaps(candidates.astype(np.float32), settings)
 
 
-def wanted(scores: np.ndarray, classes: np.ndarray, settings: Suppression) -> np.ndarray:
+def _wanted(scores: np.ndarray, classes: np.ndarray, settings: Suppression) -> np.ndarray:
     """The indices of the candidates that pass the threshold and the choice of classes."""
     passing = scores > settings.confidence
     return np.flatnonzero(
@@ -58,7 +58,7 @@ def wanted(scores: np.ndarray, classes: np.ndarray, settings: Suppression) -> np
     )
 
 
-def drop_overlaps(candidates: np.ndarray, settings: Suppression) -> np.ndarray:
+def _drop_overlaps(candidates: np.ndarray, settings: Suppression) -> np.ndarray:
     """Greedy suppression of `[N, 6]` candidates.
 
     Whether a box stays depends on better boxes only. So they are taken best first, a chunk at a time, and

@@ -52,14 +52,17 @@ class Tiling:
         narrow = np.tile(rows[:, 2:4] - rows[:, :2], 2) < (self.overlap - 2 * EDGE) * sides
         free = ~np.where(source == 0, narrow.all(1), (cut & narrow).any(1))
         partial = cut.any(1)
+        blur = max(regions[0][2:] / sides[:2]) * np.array([-1, -1, 1, 1])  # a pixel of the whole image's view
 
         def claim(index: int) -> np.ndarray:
             """Take the free boxes from other regions that agree with this one where both regions look."""
             box = rows[index]
             near = np.flatnonzero(free & (rows[:, 0] < box[2]) & (rows[:, 2] > box[0]))
+            near = near[(rows[near, 1] < box[3]) & (rows[near, 3] > box[1])]
             near = near[(source[near] != source[index]) & (settings.agnostic | (rows[near, 5] == box[5]))]
             common = _intersection(views[near], views[index])
-            ours, theirs = _intersection(common, box), _intersection(common, rows[near])
+            slack = np.outer((source[near] == 0) | (source[index] == 0), blur)
+            ours, theirs = (_intersection(common, boxes[..., :4]) + slack for boxes in (box, rows[near]))
             shared = _area(_intersection(ours, theirs))
             same = near[shared > min(settings.iou, 0.5) * (_area(ours) + _area(theirs) - shared)]
             free[same] = False

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gridsight.data.letterbox import GREY, Shape, round_up
-from gridsight.inference.batched_suppression import suppress_batch
+from gridsight.inference.batched_suppression import MAX_KEPT, suppress_batch
 from gridsight.inference.frozen import freeze, likely_rows
 from gridsight.inference.replay import Replayed
 from gridsight.inference.suppression import Suppression, suppress
@@ -41,6 +41,9 @@ class TorchEngine:
         self._head = self._blocks.pop()
         self._rows = Replayed(self.rows) if replay and self.device.type == "cuda" else self.rows
         self._one_at_a_time = threading.Lock()  # a graph has one input and one output
+        # glibc returns freed memory to the system, and every image would pay to fault it in again. It keeps
+        # twice the largest block that was freed so far, up to 32 MB (see mallopt(3)), so free such a block.
+        np.empty(31 * 2**20, np.uint8)
 
     @torch.inference_mode()
     def detect(self, images: np.ndarray | Tensor, suppression: Suppression) -> list[np.ndarray]:
@@ -51,7 +54,7 @@ class TorchEngine:
             return [suppress(each.numpy(), suppression) for each in rows]
         with self._one_at_a_time:
             batch = self._rows(pixels)
-            if self.device.type == "cuda" and suppression.multi_label:
+            if self.device.type == "cuda" and suppression.multi_label and suppression.max_det <= MAX_KEPT:
                 return suppress_batch(batch, suppression)
             # Few rows pass a threshold for prediction, and the host suppresses those sooner.
             image, row = (batch[..., 4] > suppression.confidence).nonzero(as_tuple=True)

@@ -67,13 +67,12 @@ class Metrics:
         rows += [(printable(each.name), each) for each in self.classes]
         width = min(max(5, *(cell_len(name) for name, _ in rows)), 32)
         titles = ("images", "labels", "precision", "recall", "mAP50", "mAP50-95")
+        best = f"confidence {self.best_confidence:g}, where F1 is best ({self.f1:.3f})"
         lines = ["class".ljust(width) + "".join(f"{title:>11}" for title in titles)]
         for name, row in rows:
             shares = "".join(f"{share:11.3f}" for share in (row.precision, row.recall, row.map50, row.map))
             lines.append(f"{set_cell_size(name, width)}{row.images:11,}{row.labels:11,}{shares}")
-        lines.append(
-            f"Precision and recall are at confidence {self.best_confidence:g}, where F1 is best ({self.f1:.3f})."
-        )
+        lines.append(f"Precision and recall are at {best}.")
         return "\n".join(lines)
 
     __str__ = table

@@ -45,7 +45,7 @@ def val(
     name: str = "exp",
     exist_ok: bool = False,
 ) -> Metrics:
-    """Score a checkpoint or an ONNX file on one split. Keywords are the command's flags; see docs/validate.md."""
+    """Score a checkpoint or an ONNX file. Keywords are the command's flags; see docs/validate.md."""
     suppression = replace(VALIDATION, confidence=conf_thres, iou=iou_thres, max_det=max_det)
     whole_number("--batch-size", batch_size, least=1)
     model = load(weights, device)
@@ -71,6 +71,10 @@ def val(
     )
     folder = new_run_folder(project, name, exist_ok) if saves else None
     say(f"Validating {len(validator.split):,} images at {size} px on {engine.device}.")
+    if engine.fixed_shape:
+        say(
+            "This file's input size is fixed, which pads images otherwise than a checkpoint and may cost mAP."
+        )
     if conf_thres > VALIDATION.confidence:
         say(f"--conf-thres {conf_thres} cuts the curves short, so mAP reads lower than at the usual 0.001.")
     detections = validator.run(engine, show_progress=True)
@@ -97,16 +101,12 @@ def _read_data(data: str | Path, task: str, holdout: Any, skip_bad: bool) -> Dat
                 everything = (
                     "" if dataset.has_splits else " For other images than training's, --task test scores all."
                 )
-                say(
-                    f"No validation split: holding out the same {share:.0%} of the images as training did.{everything}"
-                )
+                say(f"No validation split: holding out {share:.0%}, as training did.{everything}")
                 dataset = dataset.with_holdout(seed, share)
             case _:
                 raise InputError("The weights' record of their held-out images is damaged. Use --task test.")
     elif not dataset.has_splits:
-        say(
-            f"{data} has no splits, so all its images are scored. Any that the model trained on will flatter it."
-        )
+        say(f"{data} has no splits: scoring all its images. Any that the model trained on flatter it.")
     say("\n".join(dataset.summary()))
     if dataset.split(task).ignored.all():
         raise InputError(

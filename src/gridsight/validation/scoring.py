@@ -1,6 +1,7 @@
 """Scoring detections against a split's labels, with hotcoco."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import hotcoco
 import numpy as np
@@ -74,9 +75,16 @@ class Scorer:
         )
 
     def confusion(self, detections: np.ndarray, confidence: float) -> tuple[np.ndarray, np.ndarray]:
-        """Counts `[K + 1, K + 1]` of true class by predicted class, with the background last; and the K classes."""
-        truth = self._ground_truth(self._split.ignored)  # here only a crowd is neutral
-        found = truth.load_res(detection_rectangles(detections[detections[:, 5] > confidence]))
+        """Counts `[K + 1, K + 1]` of true by predicted class, the background last; and the K classes."""
+        rows = detection_rectangles(detections[detections[:, 5] > confidence])
+        # hotcoco's matrix leaves out the labels of crowds only, and would count what lies on them as wrong.
+        neutral = [
+            number - 1
+            for image in filter(None, self._evaluated(self._truth.load_res(rows), MATCH_IOU).eval_imgs)
+            for number in compress(image["dtIds"], image["dtIgnore"][0])
+        ]
+        truth = self._ground_truth(self._split.ignored)
+        found = truth.load_res(np.delete(rows, neutral, 0))
         result = hotcoco.COCOeval(truth, found, "bbox").confusion_matrix(MATCH_IOU, self._max_det)
         return result["matrix"].astype(np.int64), np.array(result["cat_ids"])
 

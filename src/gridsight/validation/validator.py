@@ -33,7 +33,7 @@ class Validator:
 
     An image's input depends on its own size alone, and `shard=(rank, world)` deals out whole batches, so
     the ranks' detections together are those of one process. Batches are kept on `device` between calls if
-    they fit in `keep_bytes`. With `single_class`, whatever a network finds counts as the data set's one class.
+    they fit in `keep_bytes`. With `single_class`, whatever a network finds counts as class 0.
     """
 
     def __init__(
