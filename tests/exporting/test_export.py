@@ -49,13 +49,14 @@ def test_the_default_has_yolov5s_interface(exported, tmp_path):
 
 
 @pytest.mark.parametrize("runtime", ["opencv", "openvino"])
-def test_other_runtimes_run_the_default(exported, runtime):
+def test_other_runtimes_run_the_default(exported, runtime, monkeypatch):
     model, path = exported()
     if runtime == "opencv":
         network = cv2.dnn.readNetFromONNX(str(path))
         network.setInput(IMAGES[:1])
         rows = network.forward()
     else:
+        monkeypatch.setenv("CI", "true")  # which switches OpenVINO's telemetry off
         core = pytest.importorskip("openvino").Core()
         rows = core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(IMAGES[:1])[0]
     np.testing.assert_allclose(rows, rows_of(model, IMAGES[:1]), atol=1e-3)

@@ -91,6 +91,8 @@ def test_confusion_counts_true_by_predicted():
     found = detections_of((0, 0, 0, 50, 50, 0.9, 1), (0, 100, 0, 50, 50, 0.1, 3), (0, 300, 0, 9, 9, 0.9, 2))
     counts, _ = Scorer(split, NAMES, 300).confusion(found, 0.25)
     assert np.argwhere(counts).tolist() == [[0, 1], [3, 4], [4, 2]]
+    counts, classes = Scorer(split, ["any"] * 100_000, 300).confusion(found, 0.25)
+    assert (counts.shape, counts.sum(), classes[:4].tolist()) == ((2001, 2001), 3, [0, 1, 2, 3])
 
 
 @pytest.mark.parametrize("labels", [[], [(0, 0, 0, 50, 50, 0, 0, 0)]])

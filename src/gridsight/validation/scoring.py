@@ -13,6 +13,7 @@ from gridsight.validation.metrics import CONFIDENCES, ClassMetrics, Curves, Metr
 SCORED_AREAS = [0.0, 1e12]
 IGNORED_AREA = 1e13
 MATCH_IOU = 0.5
+MAX_CONFUSED_CLASSES = 2000  # the commonest; the matrix grows with the square
 
 
 def label_rectangles(split: Split) -> np.ndarray:
@@ -85,7 +86,12 @@ class Scorer:
         ]
         truth = self._ground_truth(self._split.ignored)
         found = truth.load_res(np.delete(rows, neutral, 0))
-        result = hotcoco.COCOeval(truth, found, "bbox").confusion_matrix(MATCH_IOU, self._max_det)
+        evaluation = hotcoco.COCOeval(truth, found, "bbox")
+        uses = np.bincount(
+            np.concatenate((self._split.classes, rows[:, 6].astype(int))), minlength=len(self._names)
+        )
+        evaluation.params.cat_ids = sorted(np.argsort(-uses)[:MAX_CONFUSED_CLASSES].tolist())
+        result = evaluation.confusion_matrix(MATCH_IOU, self._max_det)
         return result["matrix"].astype(np.int64), np.array(result["cat_ids"])
 
     def _ground_truth(self, crowd: np.ndarray) -> hotcoco.COCO:
