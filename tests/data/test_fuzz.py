@@ -18,9 +18,10 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 WORDS = [
-    *b"0 -1 1e400 1e308 -1e308 1e-320 nan 0x10 1_0 99999999999999999999999 0,5 , ; # : - ? [ ] { } [] {} null ~ ' \"".split(),
-    *b"&a *a <<: !!set ! | --- % < > </ <object> &#0; <![CDATA[ \\ \\u0000 \\ud800 . ~nobody".split(),
-    *(b"", b" ", b"\n", b"\r", b"\t", b"\0", b"\xff", b"\xef\xbb\xbf", "٣²\u2028".encode(), b"x" * 5000),
+    *(b"0", b"-1", b"1e400", b"1e308", b"-1e308", b"1e-320", b"nan", b"0x10", b"1_0", b"9" * 30, b"0,5"),
+    *(bytes([sign]) for sign in b",;#:-?[]{}~'\"!|%<>\\. \n\r\t\0\xff"),
+    *(b"", b"[]", b"{}", b"null", b"&a", b"*a", b"<<:", b"!!set", b"---", b"\\u0000", b"\\ud800"),
+    *(b"</", b"<object>", b"&#0;", b"<![CDATA[", "\ufeff".encode(), "٣²\u2028".encode(), b"x" * 5000),
 ]
 VALUES = [None, True, -1, 0, 0.5, 10**30, 10**400, 1e308, float("nan"), float("inf"), "", "7", "\0", "\ud800"]
 VALUES += [[], {}, [[]], [[1, 2, 3]], [None] * 4, [1e308] * 4, {"image_id": 10}, [{"image_id": []}]]

@@ -79,7 +79,7 @@ def _reject_unsound(raw: RawSplit, rows: np.ndarray) -> None:
 def _frames(raw: RawSplit, rows: np.ndarray, stated: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """float [I, 2]: the width and height within which each image's pixel coordinates were measured."""
     known = ((stated >= 1) & (stated < 2**31)).all(1) & sizes.all(1)
-    frames = np.where(known[:, None], stated, np.maximum(sizes, 1))
+    frames = np.where(known.reshape(-1, 1), stated, np.maximum(sizes, 1))
     for image in np.flatnonzero(known & (frames != sizes).any(1)).tolist():
         (width, height), (said_width, said_height) = sizes[image].tolist(), frames[image].tolist()
         told = (

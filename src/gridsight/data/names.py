@@ -15,7 +15,13 @@ def placeholder_names(count: int) -> list[str]:
     return [f"class{number}" for number in range(count)]
 
 
-def plain_name(name: str) -> str:
+def tidy_name(name: str) -> str:
+    """A class's name without what cannot be seen: odd spaces, control codes, how accents are encoded."""
+    visible = re.sub(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\u200b\ufeff\ud800-\udfff]", "", name)
+    return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def _plain_name(name: str) -> str:
     """The same for names that differ only in case, accents' encoding, spaces, hyphens or underscores."""
     return re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", unicodedata.normalize("NFKC", name).casefold().strip())
 
@@ -28,7 +34,7 @@ def match_classes(ours: Sequence[str], theirs: Sequence[str], used: Sequence[int
     """
     if list(ours) == list(theirs):
         return list(range(len(ours)))
-    exact, loose = _positions(ours, theirs, str), _positions(ours, theirs, plain_name)
+    exact, loose = _positions(ours, theirs, str), _positions(ours, theirs, _plain_name)
     numbers = [first if first >= 0 else second for first, second in zip(exact, loose, strict=True)]
     unmatched = [ours[number] for number in used if numbers[number] < 0]
     if not unmatched:

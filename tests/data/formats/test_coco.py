@@ -137,3 +137,9 @@ def test_two_files_for_one_split_are_ambiguous(tmp_path):
     write(tmp_path, {f"annotations/instances_train{year}.json": coco({}) for year in (2014, 2017)})
     with pytest.raises(InputError, match="several COCO files"):
         read_dataset(tmp_path)
+
+
+def test_a_damaged_split_is_not_taken_for_an_absent_one(tmp_path):
+    write(tmp_path, {"train.json": coco({}), "val.json": json.dumps(coco({}))[:50], "a.jpg": None})
+    with pytest.raises(InputError, match=r"val\.json:1: is not valid JSON"):
+        read_dataset(tmp_path)

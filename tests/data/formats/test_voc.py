@@ -99,3 +99,8 @@ def test_filename_pairs_what_stems_do_not(tmp_path):
 def test_faults(tmp_path, xml, words):
     with pytest.raises(InputError, match=words):
         read(tmp_path, xml)
+
+
+def test_names_that_look_the_same_are_one_class(tmp_path):
+    names = ["caf\xe9 dog", "cafe\u0301\xa0dog", "\u200bcaf\xe9  dog"]
+    assert read(tmp_path, voc(*((name, *CAT[1:]) for name in names))).names == ["caf\xe9 dog"]

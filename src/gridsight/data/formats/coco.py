@@ -25,7 +25,7 @@ from gridsight.data.formats.layout import (
     typed_path,
 )
 from gridsight.data.formats.raw import ROW, RawDataset, RawSplit, stem
-from gridsight.data.names import MAX_CLASSES
+from gridsight.data.names import MAX_CLASSES, tidy_name
 from gridsight.documents import MAX_JSON_BYTES, MEGABYTE, FileError, open_file, read_json
 
 _OTHER_TASKS = re.compile(r"captions|person_keypoints|panoptic|stuff|image_info", re.IGNORECASE)
@@ -49,12 +49,20 @@ def find_coco_files(folder: str) -> dict[str, str]:
     below = [
         name for name in contents(folder)[1] if name.lower().startswith("annotation") or task_named(name)
     ]
-    found = defaultdict(list)
+    found, doubtful = defaultdict(list), {}
     for place in (folder, *(os.path.join(folder, name) for name in below)):
         for name in sorted(name for name in contents(place)[0] if suffix(name) == ".json"):
             path = os.path.join(place, name)
-            if not _OTHER_TASKS.match(name) and (_COCO_NAME.fullmatch(name) or _has_categories(path)):
-                found[_task_of(path, in_split_folder=place != folder) or ""].append(path)
+            task = _task_of(path, in_split_folder=place != folder) or ""
+            if _OTHER_TASKS.match(name):
+                continue
+            if _COCO_NAME.fullmatch(name) or _has_categories(path):
+                found[task].append(path)
+            elif task_named(stem(name)):
+                doubtful[task] = [path]
+    # Beside a sound `train.json`, a `val.json` that does not look like COCO is damaged, not absent.
+    for task in doubtful.keys() - found.keys() if found.keys() - {""} else ():
+        found[task] = doubtful[task]
     if len(found) > 1:
         found.pop("", None)  # the whole set, from which the splits were made
     for paths in found.values():
@@ -73,7 +81,7 @@ def _task_of(path: str, in_split_folder: bool = True) -> str | None:
 def read_coco(files: dict[str, str], tasks: Collection[str]) -> RawDataset:
     """Read the splits in `tasks`. Classes come from all `files`, matched by name, in order of id."""
     # Where files number a class differently, the id that scores are reported under comes first.
-    paths = {task: files[task] for task in ("val", "test", "train") if task in files}
+    paths: dict[str, str] = {task: files[task] for task in ("val", "test", "train") if task in files}
     categories = {task: _categories(path) for task, path in paths.items()}
     parents = _unused_parents({paths[task]: found for task, found in categories.items()})
     keys = {task: _class_keys(found, parents, paths[task]) for task, found in categories.items()}
@@ -148,14 +156,15 @@ def _categories(path: str) -> list[_Category]:
 
 
 def _category(entry: dict[str, Any]) -> _Category:
-    number, name = int(_id_text(entry["id"])), _id_text(entry["name"])
-    name = name.encode(errors="replace").decode()  # JSON can spell halves of characters, which nothing prints
-    return _Category(number, name.strip(), str(entry.get("supercategory") or "").strip())
+    number = int(_id_text(entry["id"]))
+    name = tidy_name(_id_text(entry["name"])) or f"class{number}"
+    return _Category(number, name, tidy_name(str(entry.get("supercategory") or "")))
 
 
 def _unused_parents(categories: dict[str, list[_Category]]) -> dict[_Category, str]:
     """Categories that stand above others and have no labels in any file, each with a file that lists it."""
-    unused, used = {}, set()
+    unused: dict[_Category, str] = {}
+    used: set[_Category] = set()
     for path, found in categories.items():
         above = {category.parent for category in found}
         if parents := [each for each in found if each.name in above and each.parent != each.name]:
@@ -258,7 +267,7 @@ def _corners(annotation: dict[str, Any]) -> tuple[float, float, float, float]:
 
 def _read_images(split: RawSplit, path: str, entries: list[Any]) -> dict[str, int]:
     """Put the images into `split`, and return the index there of each image id."""
-    records = {}
+    records: dict[str, tuple[str, list[float], Any]] = {}
     for position, entry in enumerate(entries, 1):
         try:
             key = _id_text(entry["id"])

@@ -20,7 +20,7 @@ from gridsight.data.formats.layout import (
 )
 from gridsight.data.formats.raw import RawDataset
 from gridsight.data.formats.yolo import names_near, read_names, read_yolo
-from gridsight.data.names import MAX_CLASSES, placeholder_names
+from gridsight.data.names import MAX_CLASSES, placeholder_names, tidy_name
 from gridsight.documents import FileError, read_yaml
 
 _NOTHING = (None, "", "null", "None", "~")
@@ -163,7 +163,7 @@ def _names(names: Any, path: str, base: str) -> list[str] | None:
     ):
         reason = "must give `names` as a list such as `[cat, dog]`, or as indented lines such as `0: cat`."
         raise FileError(path, reason)
-    return [name.strip() for name in names]
+    return list(map(tidy_name, names))
 
 
 def _whole_number(settings: dict[Any, Any], key: str, path: str) -> int | None:

@@ -105,7 +105,8 @@ def split_sources(folder: str) -> dict[str, list[str]]:
 
 def typed_path(text: str) -> str:
     """A path as it was typed, perhaps on Windows, in this system's form."""
-    return os.path.expanduser(text.strip().replace("\\", "/")).replace("/", os.sep)
+    path = text.strip().replace("\\", "/")
+    return (os.path.expanduser(path) if path.startswith("~/") else path).replace("/", os.sep)
 
 
 def tails(path: str) -> Iterator[str]:

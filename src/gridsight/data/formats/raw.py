@@ -79,7 +79,7 @@ def read_each(
     """`read(path)`, or the error it raised, for each path in order; None for an empty path.
 
     Files that the system has in memory are read fastest by one thread. Once most of the time goes to
-    waiting, as on a cold or remote disk, many threads wait together.
+    waiting, as on a cold or remote disk, many threads wait together, for as long as that pays.
     """
 
     def job(some: Sequence[str]) -> list[Result | FileError | None]:
@@ -91,16 +91,18 @@ def read_each(
                 results.append(type(error)(*error.args))  # the original's traceback holds the file's bytes
         return results
 
-    waiting, start = False, 0
+    start, threaded, pace_alone = 0, False, 0.0
     show = len(paths) > 8 * FILES_PER_ROUND
     with ThreadPoolExecutor(_THREADS) as pool, progress(title, len(paths), show) as advance:
         while some := paths[start : start + min(max(start, 64), FILES_PER_ROUND)]:
             clock, busy = time.perf_counter(), time.process_time()
-            if waiting:
+            if threaded:
                 results = list(chain(*pool.map(job, (some[i : i + 16] for i in range(0, len(some), 16)))))
+                threaded = (time.perf_counter() - clock) / len(some) < pace_alone / 2
             else:
                 results = job(some)
-                waiting = time.process_time() - busy < (time.perf_counter() - clock) / 4
+                pace_alone = (time.perf_counter() - clock) / len(some)
+                threaded = (time.process_time() - busy) / len(some) < pace_alone / 4
             yield from results
             start += len(some)
             advance(len(some))

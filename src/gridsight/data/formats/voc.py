@@ -20,6 +20,7 @@ from gridsight.data.formats.layout import (
 )
 from gridsight.data.formats.raw import ROW, RawDataset, RawSplit, read_each, stem
 from gridsight.data.headers import IMAGE_SUFFIXES
+from gridsight.data.names import tidy_name
 from gridsight.documents import FileError, decode_lines, read_bytes, read_xml
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -126,10 +127,10 @@ def _read_labels(split: RawSplit, met: dict[str, int]) -> None:
             split.reject(image, "bad_label_file", result)
         elif result:
             sizes[image], objects = result
-            rows = [
+            some = [
                 (image, met.setdefault(name, len(met)), *rest, False, box) for name, *rest, box in objects
             ]
-            packed += np.array(rows, ROW).tobytes()
+            packed += np.array(some, ROW).tobytes()
     rows = split.rows = np.frombuffer(packed, ROW)
     corners = rows["corners"]
     # Some tools write a box that was dragged up or left just as it was dragged.
@@ -160,7 +161,7 @@ def _read_file(path: str) -> tuple[list[float], list[_Object]]:
     ]
     objects = []
     for element in root.iter("object"):
-        name, box = _text(element, "name"), element.find("bndbox")
+        name, box = tidy_name(_text(element, "name")), element.find("bndbox")
         if not name or box is None:
             raise FileError(path, "has an <object> without a <name> or a <bndbox>. Add it.", lines[element])
         difficult = _text(element, "difficult").lower() in ("1", "1.0", "true", "yes")

@@ -17,7 +17,7 @@ from gridsight.data.formats.raw import (
     RawSplit,
     read_each,
 )
-from gridsight.data.names import MAX_CLASSES, placeholder_names
+from gridsight.data.names import MAX_CLASSES, placeholder_names, tidy_name
 from gridsight.documents import MEGABYTE, FileError, decode_lines, read_bytes
 
 MAX_LABEL_FILE_BYTES = 16 * MEGABYTE
@@ -61,7 +61,7 @@ def names_near(folders: Sequence[str]) -> list[str] | None:
 
 
 def read_names(path: str) -> list[str]:
-    names = decode_lines(read_bytes(path, MAX_LABEL_FILE_BYTES), path)
+    names = list(map(tidy_name, decode_lines(read_bytes(path, MAX_LABEL_FILE_BYTES), path)))
     while names and not names[-1]:
         names.pop()
     if not 0 < len(names) <= MAX_CLASSES:
