@@ -1,6 +1,7 @@
 """One training step. On a GPU nothing in it makes the host wait, not even the test for NaN."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -57,10 +58,10 @@ class Step:
         self._gradients = [gradients[name] for name in flat.trained_names]
         self._parameters = [flat.tensors[name] for name in flat.trained_names]
 
-        stages = [self._propose, self._accept, self.optimizer.update]
+        stages: list[Callable[..., None]] = [self._propose, self._accept, self.optimizer.update]
         # A graph cannot hold ever-changing shapes, and we keep exchanges between processes out of it.
         if device.type == "cuda" and not (settings.rect or settings.multi_scale or synchronised):
-            stages = list(map(Graphs().wrap, stages))  # type: ignore[arg-type]
+            stages = list(map(Graphs().wrap, stages))
         self._stages = stages
 
     def __call__(self, batch: Batch, rates: Rates | None) -> Tensor:
