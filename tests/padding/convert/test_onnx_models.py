@@ -252,6 +252,11 @@ def test_an_old_average_pool_cannot_count_padding():
     assert "before opset 7" in padding.fold(model).report[0].detail
 
 
+def test_an_absurd_stride_is_declined_at_once():
+    model = model_of(f"t = Pad(x, p) y = AveragePool<{POOL}, strides = [1, {2**50}]>(t)")
+    assert "is over 16384" in padding.fold(model).report[0].detail
+
+
 def test_new_names_are_new():
     model = model_of(
         "y_pad = Relu(x) y_pad_amounts = Relu(y_pad) y = Conv<pads = [1, 1, 1, 1]>(y_pad_amounts, w)"

@@ -118,16 +118,17 @@ def survey_row(name: str, operator: str, layer: Layer, pad: Pad | Kept | None, p
         rules, note = (str(layer.padding),) if explicit.empty else (), "depends on the size"
     else:
         rules, note = _matching_rules(layer, sizes, explicit, own), "none"
-    shown = (
-        ""
-        if own and own.empty
-        else str(Pad(own, layer.mode, LOWEST if layer.kind == "max" else 0) if own else "")
-    )
-    if isinstance(layer.padding, str) and layer.padding != "valid":
-        shown = f"{layer.padding} {shown}".strip()
-    shown += ", ceil_mode" * layer.ceil_mode
     before = "?" if isinstance(pad, Kept) else str(pad or "")
-    return Row(name, operator, layer.windows, sizes, before, shown.lstrip(", "), rules, "" if rules else note)
+    return Row(
+        name, operator, layer.windows, sizes, before, _own_text(layer, own), rules, "" if rules else note
+    )
+
+
+def _own_text(layer: Layer, own: Padding | None) -> str:
+    words = [layer.padding] if isinstance(layer.padding, str) else []
+    if own and not own.empty:
+        words.append(str(Pad(own, layer.mode, LOWEST if layer.kind == "max" else 0)))
+    return ", ".join(words + ["ceil_mode"] * layer.ceil_mode)
 
 
 def _matching_rules(layer: Layer, sizes: Sizes, explicit: Padding, own: Padding) -> tuple[str, ...]:

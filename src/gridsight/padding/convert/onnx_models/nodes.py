@@ -23,6 +23,8 @@ KINDS: dict[str, Kind] = {
 # These have padding too. It is listed, and left where it is.
 OTHER_KINDS: dict[str, Kind] = {"ConvInteger": "conv", "QLinearConv": "conv", "LpPool": "average"}
 
+WIDEST_STRIDE = 2**14  # a dynamic size is judged by trying each remainder of the stride
+
 _MODES = {b"constant": "constant", b"reflect": "reflect", b"edge": "replicate", b"wrap": "circular"}
 _RULES = {name.encode(): rule for rule, name in AUTO_PAD.items()}
 _NEVER_NEGATIVE = ("Relu", "Sigmoid", "HardSigmoid", "Softmax", "Abs", "Exp")
@@ -105,6 +107,8 @@ def read_layer(scope: Scope, node: NodeProto, shapes: Shapes) -> Layer:
         windows = windows_of(kernel, settings.get("strides", 1), settings.get("dilations", 1), axes)
     except InputError as error:
         raise damaged(node, str(error)) from None
+    if any(window.stride > WIDEST_STRIDE for window in windows):
+        raise Kept(f"the stride of {label(node)} is over {WIDEST_STRIDE}")
     return Layer(
         (KINDS | OTHER_KINDS)[node.op_type],
         windows,

@@ -21,7 +21,7 @@ from gridsight.padding.convert.legality import (
 )
 from gridsight.padding.convert.report import Line, Report, Row, Survey, describe, fold_line, survey_row
 from gridsight.padding.convert.torch_modules import nodes
-from gridsight.padding.convert.torch_modules.effects import Effects
+from gridsight.padding.convert.torch_modules.effects import Effects, name_of
 from gridsight.padding.convert.torch_modules.modules import inside_leaves, private_copy, skeleton, with_state
 from gridsight.padding.convert.torch_modules.runtime import ByMode, require
 from gridsight.padding.convert.torch_modules.tracing import FIXED, Traces, trace
@@ -230,7 +230,7 @@ def _assemble(traces: Traces, removed: set[int]) -> nn.Module:
 
 def _row(model: nn.Module, node: fx.Node) -> Row:
     module, source = nodes.module_of(model, node), nodes.source_of(node)
-    operator = node.name.rstrip("_0123456789") if module is None else type(module).__name__
+    operator = name_of(node) if module is None else type(module).__name__
     try:
         layer = nodes.read_layer(model, node)[0] if module is None else nodes.module_layer(module)
     except Kept as reason:
