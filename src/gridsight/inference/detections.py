@@ -80,9 +80,8 @@ class Detections:
             None if hide_labels else self.class_names,
             None if hide_labels or hide_conf else self.scores,
         )
-        draw_boxes(
-            picture, self.boxes, self.classes, captions_for(self.classes, names, scores), line_thickness
-        )
+        captions, in_video = captions_for(self.classes, names, scores), self.frame is not None
+        draw_boxes(picture, self.boxes, self.classes, captions, line_thickness, steady=in_video)
 
     def summary(self) -> str:
         """One line, such as `street.jpg: 3 person, 1 bus`."""

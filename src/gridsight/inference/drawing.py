@@ -35,14 +35,16 @@ def draw_boxes(
     captions: Sequence[Sequence[str]],
     thickness: int | None = None,
     tidy: bool = False,
+    steady: bool = False,
 ) -> None:
     """Draw corner `boxes` `[n, 4]` into an RGB `picture`, the first on top. A caption is a list of words.
 
-    With `tidy`, a caption is left out where it would cover another or dwarf its box.
+    With `tidy`, a caption is left out where it would cover another or dwarf its box. With `steady`, as a
+    video needs, the lettering's size does not depend on the boxes.
     """
     height, width = picture.shape[:2]
     # Lettering grows with the picture, but not so far that it buries small objects.
-    typical_side = float(np.median(boxes[:, 2:] - boxes[:, :2])) if len(boxes) else 0
+    typical_side = float(np.median(boxes[:, 2:] - boxes[:, :2])) if len(boxes) and not steady else math.inf
     size = round(max(min((height + width) / 85, typical_side / 7), SMALLEST_LETTERS, 4 * (thickness or 0)))
     thickness = thickness or round(size / 7)
     corners = np.rint(boxes).clip(0, [width - 1, height - 1] * 2).astype(int).tolist()
