@@ -24,7 +24,7 @@ from gridsight.model import Detector, load_spec
 from gridsight.training.cluster import Cluster
 from gridsight.training.graph import EAGER_CALLS
 from gridsight.training.kernels import choose_kernels
-from gridsight.training.memory import tuned_libraries
+from gridsight.training.memory import keeping_freed_memory
 from gridsight.training.recipe import choose_recipe
 from gridsight.training.schedule import Schedule
 from gridsight.training.settings import Settings
@@ -78,7 +78,7 @@ def training(args, size, kernels):
         yield Figure(f"{what}: streamed, over resident", rates(cache="disk")[-1] / resident, at_least=0.5)
     gc.collect()  # those runs' graphs
     device = select_device(args.device)
-    with tuned_libraries(device, fixed_shapes=True):
+    with keeping_freed_memory(device):
         yield from _step(what, Settings(**options), device, GIGABYTES.get((size, kernels)))
 
 

@@ -89,10 +89,11 @@ class Bench:
 
     def peer(self, *words):
         """Run Python with the peers, without a network, in the reference's checkout if there is one."""
-        paths = [str(path) for path in (self.reference, Path(__file__).parents[1]) if path]
+        paths = [str(path) for path in (Path(__file__).parents[1], self.reference) if path]
         return run_command(
             self.shared / "offline",
             self.peer_python,
+            "-P",  # the reference has a benchmarks.py, which would hide this package
             *words,
             cwd=self.reference or self.scratch,
             env={"PYTHONPATH": os.pathsep.join(paths)},

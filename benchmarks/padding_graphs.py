@@ -11,13 +11,13 @@ from contextlib import suppress
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 import torch.nn.functional as F
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 from gridsight import InputError, padding
+from gridsight.onnx_runtime import onnxruntime
 
 CHANNELS = 2
 

@@ -39,7 +39,7 @@ def run(bench):
             peak = max(peak, process.memory_info().rss)
         job.send_signal(signal.SIGTERM)
         job.communicate()
-        note = f"{before >> 20:,} MB then; peak {peak >> 20:,} MB in {TRAINING_SECONDS} s of training at 640 px, batch 16"
+        note = f"{before >> 20:,} MB then; peak {peak >> 20:,} MB while training at 640 px, batch 16"
         yield Row(
             f"train, to the first batch, {images:,} streamed images with {images * 7.5:,.0f} labels",
             [start_up],

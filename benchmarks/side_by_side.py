@@ -15,7 +15,7 @@ MARK = "row: "
 
 
 def rows_of(bench, module, measure):
-    """The rows of `measure(device, full, with_reference)`, which `module` passes to `serve` when it is run."""
+    """The rows of `measure(device, full, with_reference)`, which `module`, when run, passes to `serve`."""
     if bench.reference is None:
         return measure(select_device(bench.device), bench.full, False)
     lines = bench.peer("-m", module, bench.device, int(bench.full)).output.splitlines()

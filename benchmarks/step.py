@@ -1,4 +1,4 @@
-"""One training step on a ready batch. Ours includes the update; the reference's stops after the backward pass."""
+"""One training step on a ready batch. Ours includes the update, and the reference's does not."""
 
 import torch
 
@@ -8,7 +8,7 @@ from gridsight.data.loader import Batch
 from gridsight.model import Detector, load_spec
 from gridsight.training.cluster import Cluster
 from gridsight.training.kernels import choose_kernels
-from gridsight.training.memory import tuned_libraries
+from gridsight.training.memory import keeping_freed_memory
 from gridsight.training.recipe import choose_recipe
 from gridsight.training.schedule import Schedule
 from gridsight.training.settings import Settings
@@ -38,7 +38,7 @@ def our_steps(size, batch, classes, device):
     rates, count = Schedule(recipe, 100, 100, False).rates(1000, 1000), recipe.batches_per_update
 
     def steps():
-        with tuned_libraries(device, fixed_shapes=True):
+        with keeping_freed_memory(device):
             for number in range(2 * count):
                 step(batch, None if (number + 1) % count else rates)
 

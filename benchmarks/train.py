@@ -39,6 +39,7 @@ def run(bench):
     ours.append(run_command(sys.executable, "-c", FROM_PYTHON, options, env=cache))
 
     for seed, (way, finished) in enumerate(zip(("command, cold", "command", "Python"), ours, strict=True)):
-        note = f"mAP {accuracy(f'seed{seed}', 'safetensors'):.3f}, peak {finished.peak_megabytes:,.0f} MB{their_note}"
+        reached = accuracy(f"seed{seed}", "safetensors")
+        note = f"mAP {reached:.3f}, peak {finished.peak_megabytes:,.0f} MB{their_note}"
         work = f"train, BCCD, {size} px, {epochs} epochs, seed {seed} ({way})"
         yield Row(work, [finished.seconds], [run.seconds for run in theirs], note=note)

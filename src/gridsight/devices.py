@@ -41,7 +41,19 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
-    return min([psutil.virtual_memory().available, *container_headroom()])
+    return min([psutil.virtual_memory().available, *container_headroom(), *_rlimit_headroom()])
+
+
+def _rlimit_headroom() -> list[int]:
+    """Bytes left under `ulimit -v` and `ulimit -d`, which batch schedulers set."""
+    if not psutil.LINUX:
+        return []
+    process = psutil.Process()
+    used = process.memory_info()
+    limits = ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data))
+    return [
+        limit - taken for kind, taken in limits if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY
+    ]
 
 
 def container_headroom(

@@ -2,7 +2,6 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from onnx import numpy_helper, parser
@@ -11,6 +10,7 @@ from torch import nn
 import gridsight
 from gridsight import padding
 from gridsight.cli import main
+from gridsight.onnx_runtime import onnxruntime
 
 
 @pytest.fixture

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from gridsight.boxes import to_corners
-from gridsight.data.augmentation import GREY, Augmentation, draw_plan, roll_dice, warp_labels
+from gridsight.data.augmentation import Augmentation, draw_plan, roll_dice, warp_labels
 from gridsight.data.dataset import Split
+from gridsight.data.images import GREY
 from gridsight.data.rendering import render_opencv, render_plain
 
 CPU = torch.device("cpu")
@@ -103,7 +104,7 @@ def test_the_opencv_renderer_equals_its_twin(settings):
     difference = (plain - quick).abs() * 255
     # OpenCV holds hue in steps of 2 degrees, and saturation and value in 8 bits. A red may also
     # round to the other end of the hue circle, which the gain moves by up to 5.4 degrees, or 23 levels.
-    assert difference.mean() < 0.7 and difference.quantile(0.999) < 6 and difference.max() < 28
+    assert difference.mean() < 0.7 and difference.quantile(0.99) < 4 and difference.max() < 28
 
 
 def test_mosaics_have_the_stated_ranges():

@@ -1,5 +1,7 @@
 """Fitting anchors to a data set's label sizes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,17 +24,21 @@ def unmatched_share(sizes: Tensor, anchors: Tensor, anchor_t: float) -> float:
     return int((nearest_ratio(sizes, anchors.flatten(0, 1)) >= anchor_t).sum()) / max(len(sizes), 1)
 
 
-def refit_if_poor(sizes: Tensor, anchors: Tensor, anchor_t: float, seed: int = 0) -> Tensor | None:
+def refit_if_poor(
+    sizes: Tensor, anchors: Tensor, strides: Sequence[int], anchor_t: float, seed: int = 0
+) -> Tensor | None:
     """New anchors, if the present ones leave too many labels out and the new ones leave out fewer."""
     before = unmatched_share(sizes, anchors, anchor_t)
     if before < REFIT_SHARE:
         return None
-    fitted = fit_anchors(sizes, anchors.shape[0], anchors.shape[1], anchor_t, seed)
+    fitted = fit_anchors(sizes, strides, anchors.shape[1], anchor_t, seed)
     return fitted if unmatched_share(sizes, fitted, anchor_t) < before else None
 
 
-def fit_anchors(sizes: Tensor, levels: int, per_level: int, anchor_t: float = 4.0, seed: int = 0) -> Tensor:
-    """Anchors `[levels, per_level, 2]` for label sizes `[N, 2]`, in pixels, from the smallest area up.
+def fit_anchors(
+    sizes: Tensor, strides: Sequence[int], per_level: int, anchor_t: float = 4.0, seed: int = 0
+) -> Tensor:
+    """Anchors `[levels, per_level, 2]` for label sizes `[N, 2]`, in pixels; smallest on the finest level.
 
     K-means gives a start, and mutation then improves what assignment cares about. Both work on logarithms,
     where a distance is a ratio.
@@ -44,7 +50,7 @@ def fit_anchors(sizes: Tensor, levels: int, per_level: int, anchor_t: float = 4.
     # identical ones, into enough distinct points.
     sample = sizes.numpy()[random.integers(len(sizes), size=FIT_SAMPLE)].clip(min=1e-3)
     points = np.log(sample) + random.uniform(-0.3, 0.3, (FIT_SAMPLE, 1))
-    count = levels * per_level
+    count = len(strides) * per_level
     centres, _ = kmeans(points, points[:count], thresh=1e-4)
     best = np.concatenate((centres, points[: count - len(centres)]))  # k-means drops empty clusters
 
@@ -57,4 +63,5 @@ def fit_anchors(sizes: Tensor, levels: int, per_level: int, anchor_t: float = 4.
         fitness = ((1 + 1 / ratio) * (ratio < anchor_t)).mean(1)
         best = candidates[int(fitness.argmax())]
     anchors = torch.from_numpy(np.exp(best)).float().round(decimals=2).clamp(min=0.01)
-    return anchors[anchors.prod(1).argsort(stable=True)].view(levels, per_level, 2)
+    by_area = anchors[anchors.prod(1).argsort(stable=True)].view(-1, per_level, 2)
+    return by_area[torch.tensor(strides).argsort().argsort()]

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from gridsight.assign.anchors import fit_anchors, refit_if_poor
@@ -41,19 +40,15 @@ def try_options(split: Split, setup: Setup, size_multiple: int, seed: int) -> Op
 
 
 def fitted_anchors(split: Split, setup: Setup, seed: int) -> Tensor:
-    levels, per_level, _ = setup.anchors.shape
-    fitted = fit_anchors(label_sizes(split, setup.image_size), levels, per_level, setup.anchor_t, seed)
-    return _in_level_order(fitted, setup)
-
-
-def _in_level_order(fitted: Tensor, setup: Setup) -> Tensor:
-    """The smallest anchors go to the finest level, wherever the model lists it."""
-    return fitted[torch.tensor(setup.strides).argsort().argsort()]
+    sizes = label_sizes(split, setup.image_size)
+    return fit_anchors(sizes, setup.strides, setup.anchors.shape[1], setup.anchor_t, seed)
 
 
 def _refit(split: Split, setup: Setup, seed: int) -> Refit | None:
     if not len(split.classes):
         return None
-    chosen = refit_if_poor(label_sizes(split, setup.image_size), setup.anchors, setup.anchor_t, seed)
-    anchors = fitted_anchors(split, setup, seed) if chosen is None else _in_level_order(chosen, setup)
+    chosen = refit_if_poor(
+        label_sizes(split, setup.image_size), setup.anchors, setup.strides, setup.anchor_t, seed
+    )
+    anchors = fitted_anchors(split, setup, seed) if chosen is None else chosen
     return Refit(anchors, count(split, replace(setup, anchors=anchors)), chosen is not None)

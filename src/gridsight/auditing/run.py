@@ -20,13 +20,13 @@ from gridsight.data.dataset import Dataset, check_task
 from gridsight.data.findings import describe_faults
 from gridsight.data.guard import refuse_inside
 from gridsight.data.hyp import HypSource, read_hyp
+from gridsight.data.images import MAX_IMAGE_SIZE
 from gridsight.data.reading import identical_images, read_dataset
 from gridsight.errors import InputError
 from gridsight.keywords import short_names
 from gridsight.model import Detector, ModelSpec, load_spec
 
 DEFAULT_MODEL, DEFAULT_ANCHOR_T = "yolov5n", 4.0
-MAX_IMAGE_SIZE = 16_384
 
 
 @short_names

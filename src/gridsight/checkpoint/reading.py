@@ -7,9 +7,8 @@ from gridsight.checkpoint.download import locate_weights
 from gridsight.checkpoint.native import Checkpoint, read_native
 from gridsight.checkpoint.skeleton import require_shapes
 from gridsight.checkpoint.yolov5 import read_yolov5
+from gridsight.data.images import MAX_IMAGE_SIZE
 from gridsight.documents import FileError
-
-MAX_IMAGE_SIZE = 16_384
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:

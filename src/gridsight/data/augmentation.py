@@ -7,9 +7,7 @@ import numpy as np
 
 from gridsight.boxes import to_centred, to_corners
 from gridsight.data.dataset import Split
-from gridsight.data.images import scaled_size
 
-GREY = 114
 MIN_SIDE, MAX_ASPECT, MIN_AREA_LEFT = 2, 100, 0.1
 # Where each of a mosaic's images has its top left corner: at the meeting point, less this much of its size.
 QUADRANTS = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
@@ -87,9 +85,8 @@ class WarpedLabels:
 
 def scaled_sizes(split: Split, long_side: int) -> np.ndarray:
     """Each image's width and height as training stores it: `[I, 2]` int64."""
-    distinct, which = np.unique(split.sizes, axis=0, return_inverse=True)
-    scaled = [scaled_size(width, height, long_side) for width, height in distinct.tolist()]
-    return np.array(scaled, np.int64).reshape(-1, 2)[which.ravel()]
+    sizes = split.sizes.astype(np.int64)
+    return -(-sizes * long_side // sizes.max(1, keepdims=True))  # `images.scaled_size`, for all at once
 
 
 def roll_dice(random: np.random.Generator, outputs: int) -> np.ndarray:

@@ -82,7 +82,8 @@ def _checked(given: Mapping[str, Any], source: str) -> dict[str, float]:
             number = math.nan
         if not _holds(INTERVALS[key], number):
             raise InputError(
-                f"{source}: {key} is {value!r:.40}; it must be a number in {INTERVALS[key]}.{REASONS.get(key, '')}"
+                f"{source}: {key} is {value!r:.40}; it must be a number in {INTERVALS[key]}."
+                f"{REASONS.get(key, '')}"
             )
         values[key] = number
     return values

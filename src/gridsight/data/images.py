@@ -9,7 +9,10 @@ from PIL import Image
 from gridsight.data.headers import IMAGE_SUFFIXES, opened, pending_orientation, read_whole
 from gridsight.documents import FileError
 
-__all__ = ["IMAGE_SUFFIXES", "read_image", "scaled_size", "upright_rgb"]
+__all__ = ["GREY", "IMAGE_SUFFIXES", "MAX_IMAGE_SIZE", "read_image", "scaled_size", "upright_rgb"]
+
+GREY = 114  # what a network sees around an image
+MAX_IMAGE_SIZE = 16_384  # for --img, in pixels
 
 
 def scaled_size(width: int, height: int, long_side: int) -> tuple[int, int]:

@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from gridsight.data.images import scaled_size
+from gridsight.data.images import GREY, scaled_size
 from gridsight.padding import Padding, split_evenly
-
-GREY = 114
 
 Shape = tuple[int, int]  # height and width in pixels
 

@@ -1,4 +1,4 @@
-"""Training batches. Each depends on the seed, the epoch and the step alone, so resuming needs no generator."""
+"""Training batches. Each depends on seed, epoch and step alone, so resuming needs no generator."""
 
 import math
 from collections.abc import Callable, Iterator

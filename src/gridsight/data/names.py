@@ -21,7 +21,7 @@ def tidy_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     """The same for names that differ only in case, accents' encoding, spaces, hyphens or underscores."""
     return re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", unicodedata.normalize("NFKC", name).casefold().strip())
 
@@ -34,7 +34,7 @@ def match_classes(ours: Sequence[str], theirs: Sequence[str], used: Sequence[int
     """
     if list(ours) == list(theirs):
         return list(range(len(ours)))
-    exact, loose = _positions(ours, theirs, str), _positions(ours, theirs, _plain_name)
+    exact, loose = _positions(ours, theirs, str), _positions(ours, theirs, plain_name)
     numbers = [first if first >= 0 else second for first, second in zip(exact, loose, strict=True)]
     unmatched = [ours[number] for number in used if numbers[number] < 0]
     if not unmatched:

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gridsight.data.augmentation import GREY, Plan
+from gridsight.data.augmentation import Plan
+from gridsight.data.images import GREY
 
 Pictures = Mapping[int, Tensor]  # uint8 [H, W, 3] RGB, by index in the split
 SCENES_AT_ONCE = 16  # bounds the memory of the float canvases

@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gridsight.data import augmentation
+from gridsight.data import images
 from gridsight.data.augmentation import Plan
 from gridsight.data.rendering import Pictures, upload
 from gridsight.using_triton import blocks, unspecialised
 
 PIXELS_A_PROGRAM, WARPS = 512, 4
-GREY = tl.constexpr(float(augmentation.GREY))
+GREY = tl.constexpr(float(images.GREY))
 # A scene's row of numbers: its matrix from output to canvas, its share of the output, the scene to blend in
 # after it (or -1) and its colour gains; then, for each of 4 images, its window and its bytes a row.
 SHARE, NEXT, GAINS, TILES, ROW = (tl.constexpr(place) for place in (9, 10, 11, 14, 34))

@@ -6,9 +6,9 @@ import io
 import torch
 from torch.export import Dim
 
+from gridsight.data.images import MAX_IMAGE_SIZE
 from gridsight.exporting.checking import Trial, require_close
 from gridsight.exporting.settings import ExportSettings
-from gridsight.inference.sizes import MAX_SIZE
 from gridsight.inference.torch_model import Model
 
 
@@ -20,7 +20,7 @@ def program_bytes(model: Model, settings: ExportSettings, trials: list[Trial]) -
     example, shapes = (settings.batch, 3, *settings.size), None
     if settings.dynamic:
         step = model.spec.size_multiple
-        rows, columns = (Dim(name, min=1, max=MAX_SIZE // step) for name in ("rows", "columns"))
+        rows, columns = (Dim(name, min=1, max=MAX_IMAGE_SIZE // step) for name in ("rows", "columns"))
         # A size of 1 in the example would be taken for fixed.
         example, shapes = (
             (2, 3, 3 * step, 4 * step),

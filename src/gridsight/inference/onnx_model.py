@@ -9,13 +9,14 @@ from typing import Any, Self
 import cv2
 import numpy as np
 
+from gridsight.data.images import MAX_IMAGE_SIZE
 from gridsight.data.letterbox import Shape
 from gridsight.data.names import MAX_CLASSES, placeholder_names
 from gridsight.documents import MEGABYTE, FileError, read_bytes
 from gridsight.errors import InputError, require_extra
 from gridsight.inference.onnx_session import Session
 from gridsight.inference.predicting import Predicting
-from gridsight.inference.sizes import MAX_SIZE, say_once
+from gridsight.inference.sizes import say_once
 from gridsight.inference.suppression import Suppression, suppress
 
 MAX_ONNX_BYTES = 2047 * MEGABYTE
@@ -42,7 +43,7 @@ class OnnxModel(Predicting):
         if len(outputs) == 2 and len(outputs[1].shape) == 4:
             raise FileError(path, "is a segmentation model. Only YOLOv5's detectors are supported.")
         batch, _, height, width = (side if isinstance(side, int) else 0 for side in inputs[0].shape)
-        if max(height, width) > MAX_SIZE or batch > MAX_FIXED_BATCH:
+        if max(height, width) > MAX_IMAGE_SIZE or batch > MAX_FIXED_BATCH:
             raise FileError(path, f"takes {inputs[0].shape}, which is past the limits. Export it smaller.")
         self._dtype, self._fixed_batch = INPUT_TYPES[inputs[0].type], batch
         self.fixed_shape: Shape | None = (height, width) if height and width else None
@@ -130,5 +131,5 @@ class OnnxModel(Predicting):
         self._built_in = bool(extra.get("nms"))
         if self._built_in:
             self.suppression = Suppression(**extra["nms"])
-        if not self.names or not 0 < self.size_multiple <= MAX_SIZE:
+        if not self.names or not 0 < self.size_multiple <= MAX_IMAGE_SIZE:
             raise ValueError

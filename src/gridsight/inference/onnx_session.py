@@ -22,10 +22,8 @@ class Session:
 
     def __init__(self, content: bytes, path: Path, device: Any = None) -> None:
         require_extra("onnx", "onnxruntime")
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
-        import onnxruntime
+        from gridsight.onnx_runtime import onnxruntime
 
-        onnxruntime.disable_telemetry_events()
         self._path = path
         number = _gpu_number(device, GPU_PROVIDER in onnxruntime.get_available_providers())
         providers = [

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 
 from gridsight.console import say
+from gridsight.data.images import MAX_IMAGE_SIZE
 from gridsight.data.letterbox import Shape, round_up
 from gridsight.errors import InputError
 from gridsight.padding.amounts import per_axis
 
 DEFAULT_SIZE = 640
-MAX_SIZE = 16_384
 
 
 def input_size(
@@ -19,8 +19,10 @@ def input_size(
     if asked is None and fixed:
         return fixed
     height, width = per_axis("--img", trained or DEFAULT_SIZE if asked is None else asked, 2)
-    if max(height, width) > MAX_SIZE:
-        raise InputError(f"--img is past the limit of {MAX_SIZE:,} pixels. For large pictures, use --tile.")
+    if max(height, width) > MAX_IMAGE_SIZE:
+        raise InputError(
+            f"--img is past the limit of {MAX_IMAGE_SIZE:,} pixels. For large pictures, use --tile."
+        )
     size = round_up(height, multiple), round_up(width, multiple)
     if fixed and size not in (fixed, (max(fixed),) * 2):
         raise InputError(

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gridsight.data.letterbox import GREY, Shape, round_up
+from gridsight.data.images import GREY
+from gridsight.data.letterbox import Shape, round_up
 from gridsight.inference.batched_suppression import MAX_KEPT, suppress_batch
 from gridsight.inference.frozen import freeze, likely_rows
 from gridsight.inference.replay import Replayed

@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 from torch import Tensor, nn
 
 from gridsight.assign import Grids
+from gridsight.data.names import placeholder_names
 from gridsight.errors import InputError
 from gridsight.loss import LossSettings
 from gridsight.model.blocks import Conv, Style, build_block
@@ -24,7 +25,7 @@ class Detector(nn.Module):
     def __init__(self, spec: ModelSpec, names: Sequence[str] | None = None) -> None:
         super().__init__()
         self.spec = spec
-        self.names = [f"class{index}" for index in range(spec.classes)] if names is None else list(names)
+        self.names = placeholder_names(spec.classes) if names is None else list(names)
         self.hyp: dict[str, Any] = asdict(LossSettings())
         style = Style(spec.padding, spec.activation)
         self.model = nn.ModuleList([*(build_block(layer, style) for layer in spec.layers[:-1]), Head(spec)])

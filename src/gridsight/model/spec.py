@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gridsight.data.names import MAX_CLASSES
 from gridsight.errors import InputError
 
 MAX_BLOCKS = 1_000  # counting repeats
 MAX_WEIGHTS = 1_000_000_000  # by a generous estimate; yolov5x6 has 141 million
-MAX_CLASSES = 100_000
 MAX_ANCHORS = 64  # a level
 MAX_KERNEL = 63
 MAX_STRIDE = 512

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from gridsight.auditing.placement import label_sizes
 from gridsight.auditing.summary import summary_line
 from gridsight.checkpoint import Checkpoint, read_checkpoint
 from gridsight.data.augmentation import scaled_sizes
@@ -79,8 +79,8 @@ def assemble(
         model = resumed.checkpoint.build(Detector, resumed.folder)
     else:
         recipe, progress = choose_recipe(settings, len(batching.bounds(len(split))) - 1), Progress()
-        label_sizes = torch.from_numpy(split.boxes[:, 2:] * sizes[split.owners]).float()
-        model = starting_model(spec, dataset.names, source, label_sizes, settings, recipe, cluster.say)
+        sides = label_sizes(split, settings.imgsz)
+        model = starting_model(spec, dataset.names, source, sides, settings, recipe, cluster.say)
     head = model.head
     cluster.say(
         summary_line(
@@ -102,8 +102,9 @@ def assemble(
     place = _place(settings, image_bytes, step_bytes, cluster)
     cluster.say(
         f"Training {sum(p.numel() for p in model.parameters()):,} weights on {cluster.device}"
-        f"{f' and {cluster.size - 1} more' * (cluster.size > 1)}: {settings.imgsz} px, batch {settings.batch_size}, "
-        f"{recipe.optimizer}, {settings.recipe} recipe. Images ({image_bytes / 2**20:,.0f} MB) are {PLACES[place]}."
+        f"{f' and {cluster.size - 1} more' * (cluster.size > 1)}: {settings.imgsz} px, "
+        f"batch {settings.batch_size}, {recipe.optimizer}, {settings.recipe} recipe. "
+        f"Images ({image_bytes / 2**20:,.0f} MB) are {PLACES[place]}."
     )
     store = ImageStore(split.images, settings.imgsz, cluster.device, place, workers, cluster.leads)
     cleanup.callback(store.close)
@@ -151,9 +152,7 @@ def _read_data(settings: Settings, say: Callable[[str], None]) -> tuple[Dataset,
     if "val" not in dataset.splits:
         holdout = {"seed": settings.seed, "share": HOLDOUT_SHARE}
         dataset = dataset.with_holdout(settings.seed, HOLDOUT_SHARE)
-        say(
-            f"No validation split: holding out {HOLDOUT_SHARE:.0%} of the images, chosen by --seed {settings.seed}."
-        )
+        say(f"No validation split: holding out {HOLDOUT_SHARE:.0%} of the images, by --seed {settings.seed}.")
     say("\n".join(dataset.summary()))
     for task in ("train", "val"):
         if dataset.split(task).ignored.all():
@@ -172,7 +171,7 @@ def _settle_sizes(
     size = max(-(-settings.imgsz // multiple), 2) * multiple
     if size != settings.imgsz:
         cluster.say(
-            f"--img {settings.imgsz} becomes {size}: this model needs a multiple of {multiple}, from {2 * multiple}."
+            f"--img {settings.imgsz} becomes {size}: it must be a multiple of {multiple}, from {2 * multiple}."
         )
     per_image = memory.kept_bytes_per_image(spec, size * 3 // 2 if settings.multi_scale else size, device)
     batch = settings.batch_size
@@ -196,7 +195,7 @@ def _data_changed(
 ) -> bool:
     if dataset.names != resumed.checkpoint.names:
         raise InputError(
-            f"The classes changed since this run started, from {resumed.checkpoint.names} to {dataset.names}. "
+            f"This run's classes were {resumed.checkpoint.names}, and are now {dataset.names}. "
             "Put them back, or start a new run with --weights set to this run's checkpoint."
         )
     changes = data_changes(resumed.checkpoint.training_tensors, record)

@@ -47,7 +47,7 @@ class Loop:
         )
 
     def run(self, stop: StopRequest) -> int:
-        """Train to the end and return 0; or, once any process has had a signal, save and return its number."""
+        """Train to the end and return 0; or, after a signal to any process, save and return its number."""
         self.cluster.say(HEADING)
         while not self.progress.finished:
             started, waited, first = time.perf_counter(), self.loader.store.seconds_waited, self.progress.step
@@ -126,9 +126,9 @@ class Loop:
             f"  {self.loader.split.images[image]} ({counts[image]} times)" for image in suspects[:10]
         )
         raise GridsightError(
-            f"The loss was not finite in {sum(failed)} of the last {len(failed)} batches, so training stopped. "
-            "None of them reached the weights or a checkpoint. Lower the rate (--hyp lr0=...), or check the "
-            f"images that were in them most often:\n{names}"
+            f"The loss was not finite in {sum(failed)} of the last {len(failed)} batches, so training "
+            "stopped. None of them reached the weights or a checkpoint. Lower the rate (--hyp lr0=...), or "
+            f"check the images that were in them most often:\n{names}"
         )
 
     def _end_epoch(self, losses: Tensor, images_per_second: float, waiting: float) -> None:
@@ -161,7 +161,8 @@ class Loop:
         )
         self.cluster.say(
             f"{f'{epoch + 1}/{settings.epochs}':>9}{''.join(f'{term:9.4f}' for term in terms)}"
-            f"{images_per_second:11,.1f}{waiting:9.0%}{''.join(f'{score:9.3f}' for score in scores if score is not None)}"
+            f"{images_per_second:11,.1f}{waiting:9.0%}"
+            f"{''.join(f'{score:9.3f}' for score in scores if score is not None)}"
             f"{f'  skipped {skipped} non-finite batches' if skipped else ''}"
         )
         stalled = not settings.noval and epoch - progress.best_epoch >= (settings.patience or math.inf)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gridsight.devices import free_memory
 from gridsight.errors import GridsightError
 from gridsight.model import Detector, ModelSpec
-from gridsight.training.step import working_dtype
+from gridsight.training.kernels import working_dtype
 
 HEADROOM = 2.5  # a step's peak over what it must keep: gradients, workspaces, the renderer, a graph's pool
 LARGEST_CHOSEN_BATCH = {"cuda": 128, "cpu": 16, "mps": 16}
@@ -83,14 +83,10 @@ def out_of_memory(batch_size: int, fitting: int, processes: int, image_size: int
 
 
 @contextmanager
-def tuned_libraries(device: torch.device, fixed_shapes: bool) -> Iterator[None]:
-    """Set process-wide switches for a loop of like steps, and put them back."""
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """glibc hands large blocks back to the system, and each step would pay to fault them in again."""
     with ExitStack() as undo:
-        cudnn = torch.backends.cudnn
-        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-        cudnn.benchmark = fixed_shapes
         if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-            # glibc hands large blocks back to the system, and each step would pay to fault them in again.
             libc = ctypes.CDLL(None)
             undo.callback(libc.malloc_trim, 0)
             for parameter, default, value in MALLOC_SETTINGS.values():

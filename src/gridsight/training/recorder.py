@@ -19,7 +19,18 @@ SECONDS_BETWEEN_SAVES = 600  # within a long epoch
 
 
 def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    """Copies on the host. Most are views of a few vectors, and each vector crosses from the device once."""
+    wholes: dict[int, Tensor] = {}
+    copies = {}
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in wholes:
+            whole = tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
+            wholes[storage.data_ptr()] = whole.to("cpu", copy=True)
+        copies[name] = wholes[storage.data_ptr()].as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset()
+        )
+    return copies
 
 
 class Recorder:
@@ -72,7 +83,9 @@ class Recorder:
         """Write last.safetensors, from which the run can go on exactly. `losses` is this epoch's so far."""
         if not self.folder:
             return
-        average = average or self._average(progress.epoch - 1)
+        if average is None:
+            self.folder.wait()  # if the last best.safetensors failed, no checkpoint may build on it
+            average = self._average(progress.epoch - 1)
         run = {
             "settings": asdict(self.settings),
             "recipe": asdict(self.step.recipe),

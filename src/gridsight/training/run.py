@@ -59,9 +59,7 @@ def train(
         if resumed and resumed.progress.finished:
             cluster.say(f"{resumed.folder} has finished. To train further, pass its checkpoint as --weights.")
             return TrainResult(resumed.folder, resumed.progress.best_epoch, resumed.progress.history)
-        cleanup.enter_context(
-            memory.tuned_libraries(cluster.device, fixed_shapes=not (settings.rect or settings.multi_scale))
-        )
+        cleanup.enter_context(memory.keeping_freed_memory(cluster.device))
         loop, folder = assemble(settings, resumed, cluster, cleanup)
         _run(loop, folder, is_new=resumed is None)
         _finish(loop, folder, cluster)

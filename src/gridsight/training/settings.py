@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from gridsight.data.hyp import read_hyp
+from gridsight.data.images import MAX_IMAGE_SIZE
 from gridsight.errors import InputError
 from gridsight.model.spec import PADDING_RULES
 
-MAX_IMAGE_SIZE = 16_384
 CHOICES = {
     "recipe": ("tuned", "yolov5"),
     "optimizer": (None, "SGD", "Adam", "AdamW", "Muon"),
@@ -103,8 +103,8 @@ class Settings:
             )
             if options[name] != stored[name] and not settled:
                 raise InputError(
-                    f"{flag(name)} cannot change on resuming: the run has {stored[name]!r}. Leave the flag out, "
-                    "or start a new run with --weights set to this run's checkpoint."
+                    f"{flag(name)} cannot change on resuming: the run has {stored[name]!r}. Leave the flag "
+                    "out, or start a new run with --weights set to this run's checkpoint."
                 )
         return Settings(**stored | {name: options[name] for name in FREE_ON_RESUME if name in options})
 

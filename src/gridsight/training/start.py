@@ -52,15 +52,14 @@ def starting_model(
 
     anchor_t, fitted = recipe.hyp["anchor_t"], None
     if spec.placeholder_anchors and not own_anchors:
-        fitted = fit_anchors(label_sizes, head.nl, head.na, anchor_t, settings.seed)
+        fitted = fit_anchors(label_sizes, head.strides, head.na, anchor_t, settings.seed)
     elif not settings.noautoanchor:
-        fitted = refit_if_poor(label_sizes, head.pixel_anchors, anchor_t, settings.seed)
+        fitted = refit_if_poor(label_sizes, head.pixel_anchors, head.strides, anchor_t, settings.seed)
     if fitted is not None:
         before, after = (
             unmatched_share(label_sizes, anchors, anchor_t) for anchors in (head.pixel_anchors, fitted)
         )
-        # The smallest anchors go to the finest level, wherever the head lists it.
-        head.anchors.copy_(fitted[head.stride.argsort().argsort()] / head.stride[:, None, None])
+        head.anchors.copy_(fitted / head.stride[:, None, None])
         levels = "; ".join(
             " ".join(f"{w:g}x{h:g}" for w, h in level) for level in head.pixel_anchors.tolist()
         )

@@ -1,7 +1,8 @@
 """One training step. On a GPU nothing in it makes the host wait, not even the test for NaN."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +26,15 @@ from gridsight.training.settings import Settings
 
 # Float16 gradients are scaled up: by half as much after an overflow, and twice as much in 2,000 steps.
 FIRST_SCALE, MAX_SCALE, SCALE_GROWTH = 2.0**10, 2.0**16, 2 ** (1 / 2000)
+
+
+@contextmanager
+def _searching_algorithms(enabled: bool) -> Iterator[None]:
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 class Step:
@@ -60,7 +70,8 @@ class Step:
 
         stages: list[Callable[..., None]] = [self._propose, self._accept, self.optimizer.update]
         # A graph cannot hold ever-changing shapes, and we keep exchanges between processes out of it.
-        if device.type == "cuda" and not (settings.rect or settings.multi_scale or synchronised):
+        self._fixed_shapes = not (settings.rect or settings.multi_scale)
+        if device.type == "cuda" and self._fixed_shapes and not synchronised:
             stages = list(map(Graphs().wrap, stages))
         self._stages = stages
 
@@ -71,6 +82,15 @@ class Step:
         if the batch gave anything non-finite; it has then changed nothing.
         """
         propose, accept, update = self._stages
+        # Letting cuDNN time its algorithms pays only for shapes that keep coming.
+        with _searching_algorithms(self._fixed_shapes):
+            self._propose_together(propose, batch)
+        accept()
+        if rates is not None:
+            update(upload(np.array(rates), self.cluster.device))
+        return self.terms
+
+    def _propose_together(self, propose: Callable[..., None], batch: Batch) -> None:
         if self.cluster.size == 1:
             propose(batch.images, batch.labels)
         else:
@@ -81,10 +101,6 @@ class Step:
             propose(batch.images, batch.labels, self.cluster.add_up(counts.float()) * share)
             self._proposal[self.weights.statistics.start :] *= share
             self.cluster.add_up(self._proposal)
-        accept()
-        if rates is not None:
-            update(upload(np.array(rates), self.cluster.device))
-        return self.terms
 
     def _assign(self, images: Tensor, labels: Tensor) -> Positives:
         head = self.model.head

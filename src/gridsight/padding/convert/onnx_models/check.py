@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from onnx import ModelProto
 
 from gridsight.errors import GridsightError, InputError
+from gridsight.onnx_runtime import onnxruntime
 
 # Sizes for dynamic axes, odd and even since `same` differs between them. A model may refuse some.
 TRIAL_SIZES = (64, 65, 96, 224, 256, 3, 1)
