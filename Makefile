@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/installed
-	$(BIN)/gridsight train --data demo --img 128 --epochs 20 --name demo
+	$(BIN)/gridsight train --data demo --img 128 --epochs 12 --name demo
 
 test: .venv/installed
 	$(BIN)/pytest -q

@@ -4,7 +4,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,20 +58,30 @@ def alternate(*functions, rounds=5, calls=1):
     return timings
 
 
+# A process inherits its parent's peak memory, so commands start from this small one, which reports on them.
+STARTER = """
+import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(f"\\n{time.perf_counter() - start} {usage.ru_maxrss / 1024}", end="")
+sys.exit(status != 0)
+"""
+
+
 def run_command(*words, cwd=None, env=None):
     """Run a whole command, start-up included."""
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [str(word) for word in words], cwd=cwd, env=os.environ | (env or {}), stdout=output, stderr=log
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        log.seek(0)
-        if status:
-            raise RuntimeError(f"{' '.join(process.args)} failed:\n{log.read()[-3000:]}")
-        return Finished(seconds, usage.ru_maxrss / 1024, output.read(), log.read())
+    words = [str(word) for word in words]
+    finished = subprocess.run(
+        [sys.executable, "-S", "-c", STARTER, *words],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+    )
+    if finished.returncode:
+        raise RuntimeError(f"{' '.join(words)} failed:\n{finished.stderr[-3000:]}")
+    output, _, figures = finished.stdout.rpartition("\n")
+    return Finished(*map(float, figures.split()), output, finished.stderr)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
 REDRAW_SECONDS = 0.2
 
 
@@ -18,18 +15,22 @@ def say(message: str) -> None:
 @contextmanager
 def progress(title: str, total: int | None, show: bool = True) -> Iterator[Callable[..., None]]:
     """Show a bar on a terminal, and yield `advance(count=1, note="")`. The bar vanishes at the end."""
-    console = Console(stderr=True)
+    if not (show and sys.stderr.isatty()):
+        yield lambda count=1, note="": None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=16),
         MofNCompleteColumn(),
         TextColumn("{task.fields[note]}", markup=False),
         TimeRemainingColumn(),
-        console=console,
+        console=Console(stderr=True),
         transient=True,
         auto_refresh=False,
         redirect_stdout=sys.stdout.isatty(),
-        disable=not (show and console.is_terminal),
     )
     task = bar.add_task(title, total=total, note="")
     drawn = 0.0
@@ -41,8 +42,5 @@ def progress(title: str, total: int | None, show: bool = True) -> Iterator[Calla
             drawn = time.monotonic()
             bar.refresh()
 
-    if bar.disable:
+    with bar:
         yield advance
-    else:
-        with bar:
-            yield advance

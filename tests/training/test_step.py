@@ -147,3 +147,21 @@ def test_float16_scaling_gives_the_same_gradient_and_backs_off_on_overflow(monke
     gradient = half.optimizer.gradient.clone()
     assert half(batch, None).isfinite().all()
     assert torch.equal(half.optimizer.gradient, gradient) and half.scale <= stepping.MAX_SCALE
+
+
+@pytest.mark.parametrize(
+    ("settings", "batches", "optimizer", "batches_per_update"),
+    [
+        (Settings("data"), 13, "Muon", 1),
+        (Settings("data", batch_size=2), 50, "Muon", 8),
+        (Settings("data", batch_size=2, epochs=1), 3, "Muon", 3),
+        (Settings("data", epochs=300), 7400, "SGD", 4),
+    ],
+)
+def test_the_tuned_recipe_follows_the_runs_length(settings, batches, optimizer, batches_per_update):
+    recipe = choose_recipe(settings, batches)
+    assert (recipe.optimizer, recipe.batches_per_update, recipe.every_label) == (
+        optimizer,
+        batches_per_update,
+        True,
+    )

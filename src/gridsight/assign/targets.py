@@ -41,7 +41,8 @@ class Targets:
             raise InputError(
                 f"targets row {row} has {COLUMNS[column]} {rows[row, column]:g}; it must be {allowed}."
             )
-        return cls(*rows[:, :2].long().unbind(1), rows[:, 2:])
+        image, label_class = rows[:, :2].long().unbind(1)
+        return cls(image, label_class, rows[:, 2:])
 
 
 @cache

@@ -1,8 +1,10 @@
 """The loss behind YOLOv5's `ComputeLoss` interface."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -115,7 +117,16 @@ class _Pick(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, objectness_gradient: Tensor, row_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = row_gradient.new_zeros(ctx.shape)
+        gradient = _zeros(ctx.shape, row_gradient)
         gradient[..., 4] = objectness_gradient
         gradient.flatten(0, 3).index_add_(0, ctx.saved_tensors[0], row_gradient)
         return gradient, None, None, None, None
+
+
+def _zeros(shape: Sequence[int], like: Tensor) -> Tensor:
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    # NumPy asks the system for huge pages. Faulting in ordinary ones costs more than all the rest.
+    return (
+        torch.from_numpy(np.zeros(math.prod(shape) * like.itemsize, np.uint8)).view(like.dtype).view(*shape)
+    )

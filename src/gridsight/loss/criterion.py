@@ -25,7 +25,7 @@ class LossSettings:
     anchor_t: float = 4.0
 
     @classmethod
-    def from_hyp(cls, hyp: Mapping[str, Any]) -> "LossSettings":  # type: ignore[misc]
+    def from_hyp(cls, hyp: Mapping[str, Any]) -> "LossSettings":
         return cls(**{field.name: float(hyp[field.name]) for field in fields(cls) if field.name in hyp})
 
 

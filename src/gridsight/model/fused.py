@@ -83,10 +83,22 @@ def _c3(kernels: NormKernels, block: Any, x: Tensor | tuple[Tensor, Tensor]) -> 
 def _convolve_parts(coarse: Tensor, fine: Tensor, weight: Tensor) -> Tensor:
     """A 1x1 convolution commutes with upsampling, so its coarse part runs on a quarter of the cells."""
     coarse_weight, fine_weight = weight.split([coarse.shape[1], fine.shape[1]], 1)
-    small = F.conv2d(coarse, coarse_weight).permute(0, 2, 3, 1)[:, :, None, :, None]
-    large = F.conv2d(fine, fine_weight).permute(0, 2, 3, 1)
-    summed = large.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)) + small
-    return summed.reshape(large.shape).permute(0, 3, 1, 2)
+    return _AddUpsampled.apply(F.conv2d(fine, fine_weight), F.conv2d(coarse, coarse_weight))
+
+
+class _AddUpsampled(torch.autograd.Function):
+    """Adds each cell of a coarse map to 2x2 cells of a fine one, in place."""
+
+    @staticmethod
+    def forward(ctx: Any, fine: Tensor, coarse: Tensor) -> Tensor:
+        ctx.mark_dirty(fine)
+        fine.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).add_(coarse[:, :, :, None, :, None])
+        return fine
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        # Autograd's own sum over the two broadcast axes takes several times as long.
+        return gradient, F.avg_pool2d(gradient, 2, divisor_override=1)
 
 
 def _sppf(kernels: NormKernels, block: Any, x: Tensor) -> Tensor:

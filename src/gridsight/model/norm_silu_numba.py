@@ -9,7 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba import float32, int32, prange, uint64
+from numba import float32, prange, uint64
 from torch import Tensor
 
 from gridsight.model.norm_silu import NormKernels
@@ -17,11 +17,19 @@ from gridsight.model.norm_silu import NormKernels
 BLOCK_ELEMENTS = 16384
 # Not the whole of `fastmath`: a NaN has to stay a NaN, so that the trainer can see it.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "nsz", "arcp"}, "error_model": "numpy", "cache": True}
-_inner = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-# Only `prange` runs on several threads; the few array expressions are tiny, and would be slow to compile.
-_ONLY_PRANGE = dict.fromkeys(
-    ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "fusion"), False
-)
+# Inner loops are never called from Python and allocate nothing, so they compile without the code for that.
+_BARE: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# Only `prange` runs on several threads; looking for other parallel work would slow compiling down.
+_NOT_PRANGE = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "fusion")
+
+
+def _inner(function: Any) -> Any:
+    return numba.njit(**_BARE, **_OPTIONS)(function)
+
+
+def _outer(function: Any) -> Any:
+    parallel: Any = dict.fromkeys(_NOT_PRANGE, False)
+    return numba.njit(parallel=parallel, **_OPTIONS)(function)
 
 
 @_inner
@@ -33,7 +41,7 @@ def _sigmoid(z: Any) -> Any:
     # 2 ** rest, by a polynomial fitted on -0.5 to 0.5; 2 ** whole is written into a float's exponent.
     low = float32(0.0013400432) * rest + float32(0.0096760371)
     low = ((low * rest + float32(0.0555032721)) * rest + float32(0.2402210737)) * rest + float32(0.6931471880)
-    high = np.int32((int32(whole) + int32(127)) << int32(23)).view(np.float32)
+    high = np.int32((np.int32(whole) + 127) << 23).view(np.float32)
     return float32(1) / (float32(1) + (low * rest + float32(1.0000000755)) * high)
 
 
@@ -91,7 +99,7 @@ def _through_norm(
 
 
 @_inner
-def _block_rows(block: int, blocks: int, rows: int) -> tuple[int, int]:
+def _block_rows(block: int, blocks: int, rows: int) -> Any:
     return np.int64(block) * rows // blocks, (np.int64(block) + 1) * rows // blocks
 
 
@@ -103,7 +111,7 @@ def _total(partial: Any, kind: int, channel: int) -> float:
     return total
 
 
-@numba.njit(parallel=dict(_ONLY_PRANGE), **_OPTIONS)
+@_outer
 def _forward(
     x: Any,
     shortcut: Any,
@@ -143,7 +151,7 @@ def _forward(
         )
 
 
-@numba.njit(parallel=dict(_ONLY_PRANGE), **_OPTIONS)
+@_outer
 def _backward(
     x: Any, given: Any, out: Any, strides: Any, rows: int, partial: Any, statistics: Any, scratch: Any
 ) -> None:

@@ -197,9 +197,9 @@ def _layer(row: Any, earlier: list[Layer], depth: float, width: float, multiple:
     elif block != "Detect":
         scaled = _number(options["width"], "the width", 100_000) * width
         channels = options["width"] = math.ceil(scaled / multiple) * multiple
-        _check_convolutions(block, options, in_channels[0])
-        stride *= options.get("stride", 1) * (2 if block == "Focus" else 1)
+        stride *= _number(options.get("stride", 1), "the stride", MAX_STRIDE) * (2 if block == "Focus" else 1)
         _require(stride <= MAX_STRIDE, f"its stride is {stride}; the limit is {MAX_STRIDE}.")
+        _check_convolutions(block, options, in_channels[0])
     keeps_shape = not joins and (channels, stride) == (in_channels[0], strides[0])
     _require(repeats == 1 or keeps_shape or block in ("C3", "BottleneckCSP"), f"this {block} cannot repeat.")
     return Layer(block, sources, repeats, options, in_channels, channels, stride)
@@ -208,7 +208,7 @@ def _layer(row: Any, earlier: list[Layer], depth: float, width: float, multiple:
 def _check_convolutions(block: str, options: dict[str, Any], in_channels: int) -> None:
     kernels = options.get("kernels", [options.get("kernel", 1)])
     _require(isinstance(kernels, list) and 0 < len(kernels) <= 16, "SPP takes a list of kernel sizes.")
-    stride = _number(options.get("stride", 1), "the stride", MAX_STRIDE)
+    stride = options.get("stride", 1)
     for kernel in kernels:
         odd = _number(kernel, "the kernel", MAX_KERNEL) % 2
         _require(

@@ -171,7 +171,7 @@ def _settle_sizes(
     size = max(-(-settings.imgsz // multiple), 2) * multiple
     if size != settings.imgsz:
         cluster.say(
-            f"--img {settings.imgsz} becomes {size}: it must be a multiple of {multiple}, from {2 * multiple}."
+            f"--img {settings.imgsz} becomes {size}: sizes go in steps of {multiple}, from {2 * multiple}."
         )
     per_image = memory.kept_bytes_per_image(spec, size * 3 // 2 if settings.multi_scale else size, device)
     batch = settings.batch_size

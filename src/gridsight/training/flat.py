@@ -15,10 +15,7 @@ class FlatWeights:
 
     def __init__(self, model: nn.Module) -> None:
         trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-        # Kernels of one shape lie side by side, so that an optimiser can treat them as one batch.
-        kernels = sorted(
-            (name for name in trained if trained[name].ndim > 1), key=lambda name: trained[name].shape
-        )
+        kernels = [name for name in trained if trained[name].ndim > 1]
         biases = [name for name in trained if name.endswith(".bias")]
         scales = [name for name in trained if trained[name].ndim == 1 and not name.endswith(".bias")]
         running = {name: tensor for name, tensor in model.named_buffers() if ".running_" in name}

@@ -7,6 +7,8 @@ from gridsight.loss import LossSettings
 from gridsight.training.settings import Settings
 
 NOMINAL_BATCH = 64  # the batch that YOLOv5's rates and weight decay are stated for
+TUNED_BATCH = 16  # smaller batches add up to this before an update
+LONG_RUN = 20_000  # updates; YOLOv5's schedule was made for runs longer than this, and ours was not
 YOLOV5_HYP = {
     "lr0": 0.01,
     "lrf": 0.01,
@@ -72,23 +74,27 @@ def _yolov5(settings: Settings, batches_per_epoch: int) -> Recipe:
 
 
 def _tuned(settings: Settings, batches_per_epoch: int) -> Recipe:
+    batches_per_update = min(max(round(TUNED_BATCH / settings.batch_size), 1), batches_per_epoch)
+    updates = settings.epochs * batches_per_epoch / batches_per_update
+    if updates > LONG_RUN and settings.optimizer in (None, "SGD"):
+        return replace(_yolov5(settings, batches_per_epoch), every_label=True, reuse_head=True)
     # A rate given without an optimiser comes from a YOLOv5 file or habit, and is meant for SGD.
-    optimizer = settings.optimizer or ("SGD" if "lr0" in settings.hyp else "AdamW")
-    batches_per_update = max(round(16 / settings.batch_size), 1)
-    updates = max(settings.epochs * batches_per_epoch / batches_per_update, 1)
-    ours = {"warmup_epochs": min(3.0, 0.05 * settings.epochs), "close_mosaic": 0.2}
+    optimizer = settings.optimizer or ("SGD" if "lr0" in settings.hyp else "Muon")
+    ours = {"warmup_epochs": min(3.0, 0.05 * settings.epochs)}
     if optimizer != "SGD":
-        ours |= {"lr0": 0.002, "momentum": 0.9, "warmup_bias_lr": 0.0}
+        # A high rate wipes out what pretrained weights know.
+        ours |= {"lr0": 0.002 if settings.weights else 0.006, "momentum": 0.9, "warmup_bias_lr": 0.0}
     hyp = YOLOV5_HYP | ours | settings.hyp
-    memory = min(max(0.05 * updates, 1), 10_000)
+    averaged_updates = min(max(0.05 * updates, 1), 10_000)
     return Recipe(
         hyp=hyp,
         optimizer=optimizer,
         warmup_batches=round(hyp["warmup_epochs"] * batches_per_epoch),
         batches_per_update=batches_per_update,
         smooth_rate=True,
-        average_decay=1 - 1 / memory,
-        average_ramp=memory / 5,
+        average_decay=1 - 1 / averaged_updates,
+        average_ramp=averaged_updates / 5,
+        # Running statistics must keep up with the weights, however few the updates.
         norm_momentum=min(max(0.03, 30 / updates), 0.3),
         every_label=True,
         reuse_head=True,
