@@ -11,37 +11,29 @@ from benchmarks.datasets import write_synthetic
 from benchmarks.harness import Row
 
 TRAINING_SECONDS = 15
+MEMORY_CAP = 8 * 10**9  # bytes, as by `ulimit -d`; on a CPU only, since CUDA reserves more than it uses
 
 
 def run(bench):
     for images in (12_000, 120_000)[: 1 + bench.full]:
         data = write_synthetic(bench.scratch / f"synthetic-{images}", images)
-        command = [
-            sys.executable,
-            "-m",
-            "gridsight",
-            "train",
-            "--data",
-            data,
-            "--device",
-            bench.device,
-            "--cache",
-            "disk",
-        ]
+        command = [sys.executable, "-m", "gridsight", "train", "--data", data, "--device", bench.device]
         start = time.perf_counter()
-        job = subprocess.Popen(command, cwd=bench.scratch, stderr=subprocess.PIPE, text=True)
-        if not any(line.split()[:1] == ["epoch"] for line in job.stderr):
-            raise RuntimeError(f"{command} did not start training")
-        start_up, process = time.perf_counter() - start, psutil.Process(job.pid)
-        before = peak = process.memory_info().rss
+        job = psutil.Popen(command, cwd=bench.scratch, stderr=subprocess.PIPE, text=True)
+        if bench.device == "cpu":
+            job.rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+        place = next(line for line in job.stderr if line.startswith("Training")).rpartition("Images ")[2]
+        next(job.stderr)  # the table's heading, which the first batch follows
+        start_up = time.perf_counter() - start
+        before = peak = job.memory_info().rss
         for _ in range(TRAINING_SECONDS * 20):
             time.sleep(0.05)
-            peak = max(peak, process.memory_info().rss)
+            peak = max(peak, job.memory_info().rss)
         job.send_signal(signal.SIGTERM)
-        job.communicate()
-        note = f"{before >> 20:,} MB then; peak {peak >> 20:,} MB while training at 640 px, batch 16"
+        if "Stopped and saved" not in (log := job.communicate()[1]):
+            raise RuntimeError(f"Training failed:\n{log}")
         yield Row(
-            f"train, to the first batch, {images:,} streamed images with {images * 7.5:,.0f} labels",
+            f"train, to the first batch, {images:,} images with {images * 7.5:,.0f} labels, 640 px",
             [start_up],
-            note=note,
+            note=f"{before >> 20:,} MB then, peak {peak >> 20:,} MB; images {place.rstrip()[:-1]}",
         )
