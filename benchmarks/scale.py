@@ -22,7 +22,7 @@ def run(bench):
         job = psutil.Popen(command, cwd=bench.scratch, stderr=subprocess.PIPE, text=True)
         if bench.device == "cpu":
             job.rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-        place = next(line for line in job.stderr if line.startswith("Training")).rpartition("Images ")[2]
+        place = next(line for line in job.stderr if line.startswith("Images ")).removeprefix("Images ")
         next(job.stderr)  # the table's heading, which the first batch follows
         start_up = time.perf_counter() - start
         before = peak = job.memory_info().rss

@@ -73,7 +73,7 @@ def test_refusals_need_little_memory_or_time(tmp_path):
             "entities", f'<!DOCTYPE a [<!ENTITY e0 "x">{entities}]><annotation>&e59;</annotation>'
         ),
         "a.xml": voc_with("deep", "<annotation>" + "<a>" * 500_000),
-        "nested": ["--data", file("deep.json", "[" * 1_000_000)],
+        "nesting": ["--data", file("deep.json", "[" * 1_000_000)],
         "1,000,000,000": [
             *good,
             "--cfg",

@@ -2,6 +2,7 @@ import errno
 import shutil
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 import yaml
@@ -135,6 +136,25 @@ def test_refitted_anchors_agree_between_log_and_checkpoint(options, tmp_path, ca
     )
 
 
+def test_an_export_keeps_the_fitted_anchors_and_needs_no_pad_for_same(options, tmp_path):
+    options |= {"data": awkward_boxes(tmp_path / "data", options["data"]), "padding": "same"}
+    result = gridsight.train(**options)
+    exported, images = gridsight.export(result.best), torch.rand(1, 3, 64, 64)
+    assert read_checkpoint(result.best).spec.anchors[0][0] != TINY["anchors"][0][:2]
+    rows = torch.from_numpy(gridsight.load(exported)(images))
+    torch.testing.assert_close(rows, gridsight.load(result.best)(images), atol=1e-3, rtol=1e-3)
+    assert "Pad" not in {node.op_type for node in onnx.load(exported).graph.node}
+
+
+def test_tensorboard_gets_every_epoch_if_it_is_installed(options):
+    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    result = gridsight.train(**options)
+    logged = reading.EventAccumulator(str(result.folder)).Reload().Scalars("train/box_loss")
+    assert [event.value for event in logged] == pytest.approx(
+        [row["train/box_loss"] for row in result.history]
+    )
+
+
 def test_without_a_validation_split_a_share_is_held_out_and_no_byte_changes(options, tmp_path):
     data = tmp_path / "data"
     shutil.copytree(options["data"].parent, data, ignore=shutil.ignore_patterns("val"))
@@ -142,6 +162,8 @@ def test_without_a_validation_split_a_share_is_held_out_and_no_byte_changes(opti
     before = {path: path.is_file() and path.read_bytes() for path in data.rglob("*")}
     result = gridsight.train(**options | {"data": data}, seed=4)
     assert read_checkpoint(result.best).training["holdout"] == {"seed": 4, "share": 0.2}
+    scored = gridsight.val(result.best, data, noplots=True)
+    assert (scored.images, scored.map50) == (5, pytest.approx(result.map50))
     with pytest.raises(gridsight.InputError, match="never writes there"):
         gridsight.train(**options | {"data": data, "project": data / "runs"})
     assert {path: path.is_file() and path.read_bytes() for path in data.rglob("*")} == before

@@ -1,13 +1,10 @@
 """Putting a run together, new or resumed. Whatever can be wrong with it is found before a folder is made."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from gridsight.auditing.placement import label_sizes
 from gridsight.auditing.summary import summary_line
@@ -17,35 +14,26 @@ from gridsight.data.dataset import Dataset, Split
 from gridsight.data.guard import refuse_inside
 from gridsight.data.loader import Batching, Loader
 from gridsight.data.reading import read_dataset
-from gridsight.data.store import PLACES, SHARE_OF_FREE_MEMORY, ImageStore, Place, choose_place
-from gridsight.devices import free_memory
+from gridsight.data.store import PLACES, ImageStore
 from gridsight.errors import InputError
 from gridsight.files import new_run_folder
-from gridsight.model import Detector, ModelSpec
-from gridsight.training import memory
+from gridsight.inference.threads import usable_cores
+from gridsight.model import Detector
 from gridsight.training.cluster import Cluster
 from gridsight.training.kernels import choose_kernels
 from gridsight.training.loop import Loop
 from gridsight.training.progress import Progress
-from gridsight.training.recipe import Recipe, choose_recipe
+from gridsight.training.recipe import choose_recipe
 from gridsight.training.recorder import Recorder
-from gridsight.training.resuming import data_changes, describe_data
+from gridsight.training.resuming import Resumed, data_changed, describe_data
 from gridsight.training.run_folder import RunFolder
 from gridsight.training.settings import Settings
+from gridsight.training.sizing import image_place, settle_sizes, validation_bytes
 from gridsight.training.start import prepare_for_training, starting_model, starting_spec
 from gridsight.training.step import Step
 from gridsight.validation import Validator
 
 HOLDOUT_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class Resumed:
-    folder: Path
-    checkpoint: Checkpoint
-    recipe: Recipe
-    progress: Progress
-    allow_changed_data: bool
 
 
 def assemble(
@@ -58,7 +46,7 @@ def assemble(
     dataset, holdout = _read_data(settings, cluster.say)
     split = dataset.split("train").without_ignored()
     refuse_inside(dataset, resumed.folder if resumed else Path(settings.project) / settings.name, "--project")
-    settings, step_bytes = _settle_sizes(settings, spec, split, cluster)
+    settings, step_bytes = settle_sizes(settings, spec, split, cluster)
     batching = Batching(
         settings.batch_size,
         settings.imgsz,
@@ -69,12 +57,11 @@ def assemble(
         rank=cluster.rank,
         processes=cluster.size,
     )
-    sizes = scaled_sizes(split, settings.imgsz)
     data_record = describe_data(dataset) if cluster.leads else {}
 
     if resumed:
         recipe, progress = resumed.recipe, resumed.progress
-        if cluster.from_leader(lambda: _data_changed(resumed, dataset, data_record, cluster.say)):
+        if cluster.from_leader(lambda: data_changed(resumed, dataset, data_record, cluster.say)):
             progress.step = 0  # the epoch's batches are other ones now
         model = resumed.checkpoint.build(Detector, resumed.folder)
     else:
@@ -97,22 +84,14 @@ def assemble(
     prepare_for_training(model, settings, recipe, cluster.size)
     step = Step(model, settings, recipe, kernels, cluster)
 
-    workers = min(settings.workers, max((os.cpu_count() or 1) // cluster.on_this_host, 1))
-    image_bytes = int(sizes.prod(1).sum()) * 3
-    place = _place(settings, image_bytes, step_bytes, cluster)
     cluster.say(
         f"Training {sum(p.numel() for p in model.parameters()):,} weights on {cluster.device}"
         f"{f' and {cluster.size - 1} more' * (cluster.size > 1)}: {settings.imgsz} px, "
-        f"batch {settings.batch_size}, {recipe.optimizer}, {settings.recipe} recipe. "
-        f"Images ({image_bytes / 2**20:,.0f} MB) are {PLACES[place]}."
+        f"batch {settings.batch_size}, {recipe.optimizer}, {settings.recipe} recipe."
     )
-    store = ImageStore(split.images, settings.imgsz, cluster.device, place, workers, cluster.leads)
+    store = _open_store(split, settings, step_bytes, cluster)
     cleanup.callback(store.close)
     loader = Loader(split, replace(batching, keep_small=recipe.every_label), store, kernels.render)
-    spare = (
-        free_memory(cluster.device) / (1 if cluster.device.type == "cuda" else cluster.on_this_host)
-        - step_bytes
-    )
     validator = Validator(
         dataset,
         "val",
@@ -120,7 +99,7 @@ def assemble(
         size_multiple=spec.size_multiple,
         device=cluster.device,
         batch_size=min(2 * -(-settings.batch_size // cluster.size), 32),
-        keep_bytes=max(int(SHARE_OF_FREE_MEMORY / 2 * spare), 0),
+        keep_bytes=validation_bytes(step_bytes, cluster),
         shard=(cluster.rank, cluster.size),
     )
 
@@ -162,58 +141,12 @@ def _read_data(settings: Settings, say: Callable[[str], None]) -> tuple[Dataset,
     return dataset, holdout
 
 
-def _settle_sizes(
-    settings: Settings, spec: ModelSpec, split: Split, cluster: Cluster
-) -> tuple[Settings, int]:
-    """Settings with a usable image size and batch size, and the bytes that a step is expected to take."""
-    multiple, device = spec.size_multiple, cluster.device
-    # Batch norm needs more than one cell on the coarsest level.
-    size = max(-(-settings.imgsz // multiple), 2) * multiple
-    if size != settings.imgsz:
-        cluster.say(
-            f"--img {settings.imgsz} becomes {size}: sizes go in steps of {multiple}, from {2 * multiple}."
-        )
-    per_image = memory.kept_bytes_per_image(spec, size * 3 // 2 if settings.multi_scale else size, device)
-    batch = settings.batch_size
-    if batch == -1:
-        chosen = memory.choose_batch(per_image, len(split) // cluster.size, device, cluster.on_this_host)
-        batch = min(cluster.gather(chosen)) * cluster.size
-    if min(batch, len(split)) < cluster.size:
-        raise InputError(
-            f"{cluster.size} processes need a --batch-size and a training split of at least {cluster.size}."
-        )
-    kept = per_image * -(-min(batch, len(split)) // cluster.size)
-    if memory.cannot_fit(kept, device, cluster.on_this_host):
-        raise memory.out_of_memory(
-            batch, memory.fitting_batch(per_image, device, cluster.on_this_host), cluster.size, size
-        )
-    return replace(settings, imgsz=size, batch_size=batch), int(memory.HEADROOM * kept)
-
-
-def _data_changed(
-    resumed: Resumed, dataset: Dataset, record: dict[str, Tensor], say: Callable[[str], None]
-) -> bool:
-    if dataset.names != resumed.checkpoint.names:
-        raise InputError(
-            f"This run's classes were {resumed.checkpoint.names}, and are now {dataset.names}. "
-            "Put them back, or start a new run with --weights set to this run's checkpoint."
-        )
-    changes = data_changes(resumed.checkpoint.training_tensors, record)
-    report = "\n".join(["The data changed since this run was saved:", *changes])
-    if changes and not resumed.allow_changed_data:
-        raise InputError(f"{report}\nPut it back, or add --allow-changed-data to go on with it as it is now.")
-    if changes:
-        say(report)
-    return bool(changes)
-
-
-def _place(settings: Settings, image_bytes: int, step_bytes: int, cluster: Cluster) -> Place:
-    roomiest = choose_place(image_bytes, step_bytes, cluster.device, cluster.on_this_host)
-    if settings.cache == "disk":
-        return "disk"
-    if settings.cache is None or roomiest == "gpu":
-        return roomiest
-    return "gpu" if settings.cache == "gpu" and cluster.device.type == "cuda" else "ram"
+def _open_store(split: Split, settings: Settings, step_bytes: int, cluster: Cluster) -> ImageStore:
+    image_bytes = int(scaled_sizes(split, settings.imgsz).prod(1).sum()) * 3
+    place = image_place(settings, image_bytes, step_bytes, cluster)
+    cluster.say(f"Images ({image_bytes / 2**20:,.0f} MB) are {PLACES[place]}.")
+    workers = min(settings.workers, max(usable_cores() // cluster.on_this_host, 1))
+    return ImageStore(split.images, settings.imgsz, cluster.device, place, workers, cluster.leads)
 
 
 def _claim_folder(

@@ -13,6 +13,7 @@ from gridsight import console
 from gridsight.data.loader import Batch, Loader
 from gridsight.errors import GridsightError
 from gridsight.training.cluster import Cluster
+from gridsight.training.epoch_log import HEADING, epoch_line, epoch_row
 from gridsight.training.progress import Progress
 from gridsight.training.recorder import Recorder
 from gridsight.training.schedule import Schedule
@@ -24,7 +25,6 @@ from gridsight.validation import Metrics, Validator
 # A run stops when half of this many batches in a row, or of a shorter epoch's, were not finite.
 RECENT_BATCHES = 20
 STEPS_BETWEEN_LOOKS = 16  # on a GPU, where reading the losses makes the host wait
-HEADING = "    epoch      box      obj      cls   images/s  waiting        P        R    mAP50 mAP50-95"
 
 
 @dataclass
@@ -134,37 +134,15 @@ class Loop:
     def _end_epoch(self, losses: Tensor, images_per_second: float, waiting: float) -> None:
         progress, settings = self.progress, self.settings
         epoch, last = progress.epoch, progress.epoch + 1 == settings.epochs
-        scores: list[float | None] = [None] * 4
+        metrics = None
         if last or not settings.noval:
             detections, metrics = self.validate(self.step.averaged_weights())
-            scores = [metrics.precision, metrics.recall, metrics.map50, metrics.map]
             fitness = 0.1 * metrics.map50 + 0.9 * metrics.map
             if fitness >= progress.best_fitness:
                 progress.best_epoch, progress.best_fitness, self.best = epoch, fitness, (detections, metrics)
-        terms = losses.nanmean(0).tolist()
-        skipped = int(losses[:, 0].isnan().sum())
-        progress.history.append(
-            {
-                "epoch": epoch,
-                **dict(zip(("train/box_loss", "train/obj_loss", "train/cls_loss"), terms, strict=True)),
-                **{
-                    f"metrics/{name}": score
-                    for name, score in zip(
-                        ("precision", "recall", "mAP_0.5", "mAP_0.5:0.95"), scores, strict=True
-                    )
-                },
-                "x/lr": self.schedule.rates((epoch + 1) * len(self.loader) - 1, 1).rate,
-                "x/images_per_second": images_per_second,
-                "x/waiting_share": waiting,
-                "x/skipped_batches": skipped,
-            }
-        )
-        self.cluster.say(
-            f"{f'{epoch + 1}/{settings.epochs}':>9}{''.join(f'{term:9.4f}' for term in terms)}"
-            f"{images_per_second:11,.1f}{waiting:9.0%}"
-            f"{''.join(f'{score:9.3f}' for score in scores if score is not None)}"
-            f"{f'  skipped {skipped} non-finite batches' if skipped else ''}"
-        )
+        rate = self.schedule.rates((epoch + 1) * len(self.loader) - 1, 1).rate
+        progress.history.append(epoch_row(epoch, losses, metrics, rate, images_per_second, waiting))
+        self.cluster.say(epoch_line(progress.history[-1], epoch + 1, settings.epochs))
         stalled = not settings.noval and epoch - progress.best_epoch >= (settings.patience or math.inf)
         if stalled and not last:
             self.cluster.say(f"Stopping: no better epoch in the last {settings.patience} (--patience).")

@@ -42,7 +42,7 @@ def kept_bytes_per_image(spec: ModelSpec, image_size: int, device: torch.device)
 
 def fitting_batch(bytes_per_image: int, device: torch.device, processes_on_host: int) -> int:
     """The largest power of two that fits in one process, with room to spare; 0 if none does."""
-    images = int(_free_per_process(device, processes_on_host) / (HEADROOM * bytes_per_image))
+    images = int(free_per_process(device, processes_on_host) / (HEADROOM * bytes_per_image))
     return 1 << images.bit_length() >> 1
 
 
@@ -59,11 +59,7 @@ def choose_batch(bytes_per_image: int, images: int, device: torch.device, proces
     )
 
 
-def cannot_fit(step_bytes: int, device: torch.device, processes_on_host: int) -> bool:
-    return step_bytes > _free_per_process(device, processes_on_host)
-
-
-def _free_per_process(device: torch.device, processes_on_host: int) -> float:
+def free_per_process(device: torch.device, processes_on_host: int) -> float:
     return free_memory(device) / (1 if device.type == "cuda" else processes_on_host)
 
 

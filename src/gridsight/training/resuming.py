@@ -1,7 +1,8 @@
 """Finding a run to go on with, and checking that its data is what it was."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,15 @@ from gridsight.training.run_folder import LAST, LAUNCH
 from gridsight.training.settings import Settings
 
 EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Resumed:
+    folder: Path
+    checkpoint: Checkpoint
+    recipe: Recipe
+    progress: Progress
+    allow_changed_data: bool
 
 
 def find_checkpoint(request: bool | str | Path, options: Mapping[str, Any]) -> Path:
@@ -84,7 +94,25 @@ def describe_data(dataset: Dataset) -> dict[str, Tensor]:
     return record
 
 
-def data_changes(before: Mapping[str, Tensor], now: Mapping[str, Tensor]) -> list[str]:
+def data_changed(
+    resumed: Resumed, dataset: Dataset, record: dict[str, Tensor], say: Callable[[str], None]
+) -> bool:
+    """Whether the data differs from what the run had. Unless the user allowed that, it is an error."""
+    if dataset.names != resumed.checkpoint.names:
+        raise InputError(
+            f"This run's classes were {resumed.checkpoint.names}, and are now {dataset.names}. "
+            "Put them back, or start a new run with --weights set to this run's checkpoint."
+        )
+    changes = _differences(resumed.checkpoint.training_tensors, record)
+    report = "\n".join(["The data changed since this run was saved:", *changes])
+    if changes and not resumed.allow_changed_data:
+        raise InputError(f"{report}\nPut it back, or add --allow-changed-data to go on with it as it is now.")
+    if changes:
+        say(report)
+    return bool(changes)
+
+
+def _differences(before: Mapping[str, Tensor], now: Mapping[str, Tensor]) -> list[str]:
     """A line for each kind of difference between two results of `describe_data`."""
     lines = []
     for task in ("train", "val"):

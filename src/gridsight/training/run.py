@@ -9,12 +9,12 @@ from gridsight.devices import select_devices
 from gridsight.errors import InputError
 from gridsight.keywords import short_names
 from gridsight.training import memory
-from gridsight.training.assembly import Resumed, assemble
+from gridsight.training.assembly import assemble
 from gridsight.training.cluster import Cluster, joined, launch_identity, under_torchrun
 from gridsight.training.launch import launch
 from gridsight.training.loop import Loop
 from gridsight.training.pictures import save_curves
-from gridsight.training.resuming import find_checkpoint, find_restarted, read_resumable
+from gridsight.training.resuming import Resumed, find_checkpoint, find_restarted, read_resumable
 from gridsight.training.run_folder import BEST, LAUNCH, TrainResult, resume_command
 from gridsight.training.settings import Settings, plain_options
 from gridsight.training.signals import deferred_signals, leave
