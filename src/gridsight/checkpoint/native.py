@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import safetensors.torch
+import numpy as np
+import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -58,8 +59,12 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "training": checkpoint.training,
     }
     extra = {TRAINING_PREFIX + name: tensor for name, tensor in checkpoint.training_tensors.items()}
-    tensors = {name: tensor.contiguous() for name, tensor in (checkpoint.weights | extra).items()}
-    content = safetensors.torch.save(tensors, {HEADER_KEY: json.dumps(header)})
+    # In NumPy, since the trainer calls this from a second thread; see `RunFolder.later`.
+    arrays = {
+        name: np.asarray(tensor.numpy(force=True), order="C")
+        for name, tensor in (checkpoint.weights | extra).items()
+    }
+    content = safetensors.numpy.save(arrays, {HEADER_KEY: json.dumps(header)})
     with replacing(path) as temporary:
         temporary.write_bytes(content)
 

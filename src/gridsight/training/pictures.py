@@ -26,7 +26,7 @@ CURVES = {
 
 def save_batch(images: Tensor, labels: Tensor, names: Sequence[str], path: Path) -> None:
     """Draw a batch's images `[B, 3, H, W]` and label rows `[N, 6]`, both on the CPU."""
-    pixels = images.mul(255).round().byte().permute(0, 2, 3, 1).contiguous().numpy()
+    pixels = np.rint(images.numpy().transpose(0, 2, 3, 1) * 255).astype(np.uint8, order="C")
     rows = labels.numpy()
     rows = rows[rows[:, 4] > 0]
     by_image = [rows[rows[:, 0] == index] for index in range(len(pixels))]

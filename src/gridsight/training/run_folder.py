@@ -74,7 +74,11 @@ class RunFolder:
         self._board: Any = None
 
     def later(self, job: Callable[..., Any], *arguments: Any) -> None:
-        """Queue a job. Jobs run in order, and `wait` raises their errors."""
+        """Queue a job. Jobs run in order, and `wait` raises their errors.
+
+        A job must not compute with torch. Its thread would get an OpenMP team of its own, and with more
+        such threads than cores, OpenMP puts the training threads to sleep after every operation.
+        """
         self._jobs.append(self._writer.submit(job, *arguments))
 
     def wait(self) -> None:
