@@ -93,7 +93,7 @@ def _norm(fused, device, shape):
 
     # The least that must move: x twice and the output; then x and the given gradient twice each, and x's own.
     what = f"batch norm and SiLU, forward and backward, {list(x.shape)}, {8 * x.nbytes / 1e6:,.0f} MB moved"
-    ours = partial(both_ways, lambda: norm_silu(fused.norm, Branch(x, norm)))
+    ours = partial(both_ways, lambda: norm_silu(fused.blocks.norm, Branch(x, norm)))
     yield from compare(what, device, ours, partial(both_ways, lambda: F.silu(norm(x))), HALF_PRECISION)
 
 
@@ -111,7 +111,11 @@ def _render(fused, device, batch, side):
     )
     images = fused.render(*inputs)
     yield from compare(
-        "the stem's blocks", device, lambda: [fused.image_blocks(images)], lambda: [to_blocks(images)], 0
+        "the stem's blocks",
+        device,
+        lambda: [fused.blocks.image_blocks(images)],
+        lambda: [to_blocks(images)],
+        0,
     )
 
 

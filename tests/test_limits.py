@@ -16,7 +16,7 @@ from tests.training.tiny import TINY
 # The caps count from after the imports, whose cost depends on the build of torch.
 CAPPED = """
 import contextlib, io, json, resource, sys, time, psutil
-import gridsight.training, gridsight.model.norm_silu_numba
+import gridsight.training, gridsight.model.cpu.convolution
 from gridsight.cli import main
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 60,) * 2)

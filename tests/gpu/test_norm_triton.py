@@ -32,7 +32,7 @@ def assert_near(found, expected, tolerance):
     ],
 )
 def test_norm_silu_equals_its_twin(device, shape, dtype, programs, monkeypatch):
-    kernels = choose_kernels("triton", device).norm
+    kernels = choose_kernels("triton", device).blocks.norm
     monkeypatch.setattr("gridsight.model.norm_silu_triton.SUMMING_PROGRAMS", programs)
     torch.manual_seed(0)
     batch, channels, *size = shape
@@ -60,20 +60,20 @@ def test_a_large_mean_keeps_its_variance_and_a_nan_its_channel(device):
     torch.manual_seed(0)
     x = torch.randn(2, 16, 9, 9, device=device) + 1000
     x[1, 3, 2, 2] = torch.nan
-    result = norm_silu(choose_kernels("triton", device).norm, Branch(x, batch_norm(16).to(device)))
+    result = norm_silu(choose_kernels("triton", device).blocks.norm, Branch(x, batch_norm(16).to(device)))
     expected = F.silu(batch_norm(16).to(device).double()(x.double())).float()
     torch.testing.assert_close(result, expected, atol=5e-4, rtol=0, equal_nan=True)
 
 
 def test_image_blocks_equal_their_twin(device):
     images = torch.rand(3, 3, 22, 34, device=device).bfloat16().contiguous(memory_format=torch.channels_last)
-    ours, theirs = choose_kernels("triton", device).image_blocks(images), to_blocks(images)
+    ours, theirs = choose_kernels("triton", device).blocks.image_blocks(images), to_blocks(images)
     assert torch.equal(ours, theirs) and ours.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_equal_inputs_give_equal_bits(gpu):
     pytest.importorskip("triton")
-    kernels, norm = choose_kernels("triton", gpu).norm, random_norm(64).to(gpu)
+    kernels, norm = choose_kernels("triton", gpu).blocks.norm, random_norm(64).to(gpu)
     x = torch.randn(16, 80, 80, 64, device=gpu).bfloat16().permute(0, 3, 1, 2).requires_grad_()
 
     def run():
@@ -90,7 +90,7 @@ def test_the_fused_network_equals_the_plain_one(gpu, monkeypatch):
     model = Detector(load_spec("n").changed(nc=2)).to(gpu, memory_format=torch.channels_last)
     twin, images = copy.deepcopy(model), torch.rand(3, 3, 128, 192, device=gpu)
     kernels = choose_kernels("triton", gpu)
-    fused = model.features(images, fused_blocks(model, kernels.norm, True, kernels.image_blocks))
+    fused = model.features(images, fused_blocks(model, kernels.blocks))
     plain = twin.features(images)
     torch.testing.assert_close(fused, plain, atol=2e-3, rtol=1e-3)
     weights = [torch.randn_like(level) for level in plain]

@@ -9,7 +9,7 @@ import gridsight
 from gridsight.data.demo import write_shapes
 from gridsight.data.loader import Batch
 from gridsight.model import Detector, load_spec
-from gridsight.model.fused import fused_blocks
+from gridsight.model.fused import BlockKernels, fused_blocks
 from gridsight.training.kernels import choose_kernels
 from tests.assign.cases import random_labels
 from tests.training.test_step import YOLOV5, make_step, schedule_of
@@ -76,7 +76,7 @@ def test_a_replay_never_waits_and_keeps_a_nan_from_the_weights(gpu, kernels):
 
 def test_features_stay_in_half_precision(gpu):
     model = Detector(load_spec("n")).to(gpu, memory_format=torch.channels_last)
-    upsample = fused_blocks(model, None, True)[11]
+    upsample = fused_blocks(model, BlockKernels())[11]
     with torch.autocast("cuda", torch.float16):
         assert upsample(torch.rand(1, 128, 2, 2, device=gpu).half()).dtype == torch.float16
 

@@ -4,10 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gridsight.model import Detector, load_spec, norm_silu_numba
+from gridsight.model import Detector, load_spec
 from gridsight.model.blocks import batch_norm
-from gridsight.model.fused import fused_blocks
+from gridsight.model.fused import BlockKernels, fused_blocks, to_blocks
 from gridsight.model.norm_silu import Branch, norm_silu
+from gridsight.training.kernels import choose_kernels
+
+KERNELS = choose_kernels("auto", torch.device("cpu")).blocks
 
 
 def random_norm(channels):
@@ -28,7 +31,7 @@ def test_norm_silu_equals_its_twin(shape, layout):
     norms = torch.nn.ModuleList([random_norm(channels), random_norm(channels)])
     twins = copy.deepcopy(norms).double()
     first, second = both.chunk(2, 1)
-    fused = norm_silu(norm_silu_numba.kernels(), Branch(first, norms[0], shortcut), Branch(second, norms[1]))
+    fused = norm_silu(KERNELS.norm, Branch(first, norms[0], shortcut), Branch(second, norms[1]))
     plain = torch.cat((shortcut + F.silu(twins[0](first.double())), F.silu(twins[1](second.double()))), 1)
     close = {"atol": 3e-4, "rtol": 1e-4, "check_dtype": False}
     torch.testing.assert_close(fused, plain, **close)
@@ -47,7 +50,7 @@ def test_norm_silu_equals_its_twin(shape, layout):
 def test_a_nan_stays_a_nan():
     x = torch.randn(2, 8, 4, 4)
     x[1, 3, 2, 2] = torch.nan
-    result = norm_silu(norm_silu_numba.kernels(), Branch(x, batch_norm(8)))
+    result = norm_silu(KERNELS.norm, Branch(x, batch_norm(8)))
     assert result.isnan().all((0, 2, 3)).tolist() == [channel == 3 for channel in range(8)]
 
 
@@ -59,7 +62,7 @@ def test_the_fused_network_equals_the_plain_one(cfg, rule, kernels):
     model = Detector(load_spec(cfg).changed(nc=2, padding=rule)).to(memory_format=torch.channels_last)
     twin, images = copy.deepcopy(model), torch.rand(3, 3, 128, 192)
     fused = model.features(
-        images, fused_blocks(model, norm_silu_numba.kernels() if kernels else None, block_stem=True)
+        images, fused_blocks(model, KERNELS if kernels else BlockKernels(image_blocks=to_blocks))
     )
     plain = twin.features(images)
     torch.testing.assert_close(fused, plain, atol=2e-3, rtol=1e-3)

@@ -57,7 +57,7 @@ def test_twenty_kills_change_nothing(options):
     # The server imports torch once, and each life is a fork of it.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(
-        ["gridsight.training", "gridsight.model.norm_silu_numba", "scipy.cluster.vq"]
+        ["gridsight.training", "gridsight.model.cpu.convolution", "scipy.cluster.vq"]
     )
     options |= {"epochs": 60, "batch_size": 4, "hyp": {"anchors": 2}}
 

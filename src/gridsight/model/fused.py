@@ -5,6 +5,7 @@ The modules in `blocks.py` are their plain twins: same values, same gradients, s
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gridsight import padding
 from gridsight.model.blocks import C3, SPPF, Conv
 from gridsight.model.detector import Detector
 from gridsight.model.norm_silu import Branch, NormKernels, norm_silu
@@ -19,23 +21,35 @@ from gridsight.model.norm_silu import Branch, NormKernels, norm_silu
 STEM_CHANNELS = 16  # a 2x2 block has 12 values; tensor cores want a multiple of 8
 
 
-def fused_blocks(
-    detector: Detector,
-    kernels: NormKernels | None,
-    block_stem: bool,
-    image_blocks: Callable[[Tensor], Tensor] | None = None,
-) -> list[Callable[..., Any]]:
-    """A callable for each layer before the head, for `Detector.features` in training mode.
+def to_blocks(x: Tensor) -> Tensor:
+    """`[B, 3, H, W]` as `[B, 16, H / 2, W / 2]`, channels-last: block row, block column, colour; 4 zeros."""
+    blocks = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 2, 4, 3, 5, 1).flatten(3)
+    return F.pad(blocks, (0, STEM_CHANNELS - blocks.shape[3])).permute(0, 3, 1, 2)
 
-    `image_blocks` stands in for `to_blocks` on the images.
-    """
+
+def convolve_plain(layer: padding.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
+    """What `layer` makes of `x` with this weight and no bias."""
+    return layer._conv_forward(x, weight, None)
+
+
+@dataclass(frozen=True)
+class BlockKernels:
+    """What the blocks are made of. With the defaults they are the plain modules."""
+
+    norm: NormKernels | None = None
+    convolve: Callable[[padding.Conv2d, Tensor, Tensor], Tensor] = convolve_plain
+    image_blocks: Callable[[Tensor], Tensor] | None = None  # a form of `to_blocks`, to run the stem on
+
+
+def fused_blocks(detector: Detector, kernels: BlockKernels) -> list[Callable[..., Any]]:
+    """A callable for each layer before the head, for `Detector.features` in training mode."""
     layers = detector.spec.layers
     modules: list[Any] = list(detector.model)[:-1]
     blocks = modules.copy()
     if detector.spec.activation[0] != "SiLU":
-        kernels = None
-    if kernels is not None:
-        forms: dict[type, Callable[..., Tensor]] = {Conv: _conv, C3: _c3, SPPF: _sppf}
+        kernels = replace(kernels, norm=None)
+    forms: dict[type, Callable[..., Tensor]] = {Conv: _conv, C3: _c3, SPPF: _sppf}
+    if kernels.norm is not None:
         blocks = [partial(forms[type(m)], kernels, m) if type(m) in forms else m for m in modules]
         readers = Counter(source for layer in layers for source in layer.sources)
         for index, (upsample, join, c3) in enumerate(zip(layers, layers[1:], layers[2:], strict=False)):
@@ -49,11 +63,12 @@ def fused_blocks(
     blocks = [partial(_in_own_dtype, block) if isinstance(block, nn.Upsample) else block for block in blocks]
     stem = layers[0].options
     if (
-        block_stem
+        kernels.image_blocks
         and layers[0].block == "Conv"
         and (stem["kernel"], stem["stride"], stem["groups"]) == (6, 2, 1)
     ):
-        blocks[0] = partial(_stem, kernels, image_blocks or to_blocks, modules[0])
+        over_blocks = padding.Conv2d(STEM_CHANNELS, 1, 3, padding=1, bias=False, device="meta")
+        blocks[0] = partial(_stem, kernels, over_blocks, modules[0])
     return blocks
 
 
@@ -63,27 +78,30 @@ def _in_own_dtype(block: nn.Module, x: Tensor) -> Tensor:
         return block(x)
 
 
-def _conv(kernels: NormKernels, block: Any, x: Tensor) -> Tensor:
-    return norm_silu(kernels, Branch(block.conv(x), block.bn))
+def _branch(kernels: Any, block: Any, x: Tensor, shortcut: Tensor | None = None) -> Branch:
+    return Branch(kernels.convolve(block.conv, x, block.conv.weight), block.bn, shortcut)
 
 
-def _c3(kernels: NormKernels, block: Any, x: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+def _conv(kernels: Any, block: Any, x: Tensor) -> Tensor:
+    return norm_silu(kernels.norm, _branch(kernels, block, x))
+
+
+def _c3(kernels: Any, block: Any, x: Tensor | tuple[Tensor, Tensor]) -> Tensor:
     """`x` is the input, or the two parts of one: a coarse map still to be upsampled, and a fine one."""
     weight = torch.cat((block.cv1.conv.weight, block.cv2.conv.weight))
-    both = F.conv2d(x, weight) if isinstance(x, Tensor) else _convolve_parts(*x, weight)
+    convolve = partial(kernels.convolve, block.cv1.conv)
+    if isinstance(x, Tensor):
+        both = convolve(x, weight)
+    else:  # a 1x1 convolution commutes with upsampling, so its coarse part runs on a quarter of the cells
+        coarse, fine = map(convolve, x, weight.split([part.shape[1] for part in x], 1))
+        both = _AddUpsampled.apply(fine, coarse)
     main, side = both.chunk(2, 1)
     branch = Branch(main, block.cv1.bn)
     for bottleneck in block.m:
-        y = norm_silu(kernels, branch)
-        inner = bottleneck.cv2.conv(_conv(kernels, bottleneck.cv1, y))
-        branch = Branch(inner, bottleneck.cv2.bn, y if bottleneck.add else None)
-    return _conv(kernels, block.cv3, norm_silu(kernels, branch, Branch(side, block.cv2.bn)))
-
-
-def _convolve_parts(coarse: Tensor, fine: Tensor, weight: Tensor) -> Tensor:
-    """A 1x1 convolution commutes with upsampling, so its coarse part runs on a quarter of the cells."""
-    coarse_weight, fine_weight = weight.split([coarse.shape[1], fine.shape[1]], 1)
-    return _AddUpsampled.apply(F.conv2d(fine, fine_weight), F.conv2d(coarse, coarse_weight))
+        y = norm_silu(kernels.norm, branch)
+        inner = _conv(kernels, bottleneck.cv1, y)
+        branch = _branch(kernels, bottleneck.cv2, inner, y if bottleneck.add else None)
+    return _conv(kernels, block.cv3, norm_silu(kernels.norm, branch, Branch(side, block.cv2.bn)))
 
 
 class _AddUpsampled(torch.autograd.Function):
@@ -101,21 +119,13 @@ class _AddUpsampled(torch.autograd.Function):
         return gradient, F.avg_pool2d(gradient, 2, divisor_override=1)
 
 
-def _sppf(kernels: NormKernels, block: Any, x: Tensor) -> Tensor:
+def _sppf(kernels: Any, block: Any, x: Tensor) -> Tensor:
     return _conv(kernels, block.cv2, block.pool_and_join(_conv(kernels, block.cv1, x)))
 
 
-def _stem(
-    kernels: NormKernels | None, image_blocks: Callable[[Tensor], Tensor], block: Any, images: Tensor
-) -> Tensor:
+def _stem(kernels: Any, over_blocks: padding.Conv2d, block: Any, images: Tensor) -> Tensor:
     """The 6x6 stride-2 convolution of 3 channels, as the 3x3 one over 2x2 blocks that it equals."""
     if torch.is_autocast_enabled(images.device.type):
         images = images.to(torch.get_autocast_dtype(images.device.type))
-    x = F.conv2d(image_blocks(images), to_blocks(block.conv.weight), padding=1)
-    return block.act(block.bn(x)) if kernels is None else norm_silu(kernels, Branch(x, block.bn))
-
-
-def to_blocks(x: Tensor) -> Tensor:
-    """`[B, 3, H, W]` as `[B, 16, H / 2, W / 2]`, channels-last: block row, block column, colour; 4 zeros."""
-    blocks = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 2, 4, 3, 5, 1).flatten(3)
-    return F.pad(blocks, (0, STEM_CHANNELS - blocks.shape[3])).permute(0, 3, 1, 2)
+    x = kernels.convolve(over_blocks, kernels.image_blocks(images), to_blocks(block.conv.weight))
+    return block.act(block.bn(x)) if kernels.norm is None else norm_silu(kernels.norm, Branch(x, block.bn))

@@ -1,7 +1,7 @@
 """Choosing between the fast kernels and their plain twins."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from gridsight.assign import Grids, Positives, Targets, match
 from gridsight.data.loader import Renderer
 from gridsight.data.rendering import render_opencv, render_plain
 from gridsight.loss import detection_loss
-from gridsight.model.norm_silu import NormKernels
+from gridsight.model.fused import BlockKernels, to_blocks
 from gridsight.using_triton import wants_triton
 
 
@@ -32,9 +32,7 @@ class Kernels:
     """The defaults are the plain PyTorch forms, which run anywhere."""
 
     render: Renderer = render_plain
-    norm: NormKernels | None = None
-    block_stem: bool = False
-    image_blocks: Callable[[Tensor], Tensor] | None = None
+    blocks: BlockKernels = field(default_factory=BlockKernels)
     assign: Callable[..., Positives] = assign_plain
     loss: Callable[..., tuple[Tensor, Tensor]] = detection_loss
 
@@ -46,10 +44,12 @@ def choose_kernels(request: str, device: torch.device) -> Kernels:
     if request == "plain":
         return Kernels()
     if device.type == "cpu":
-        from gridsight.model import norm_silu_numba
+        from gridsight.model.cpu import convolution, image_blocks, norm
 
-        return Kernels(render=render_opencv, norm=norm_silu_numba.kernels())
-    return Kernels(block_stem=device.type == "cuda")
+        return Kernels(
+            render_opencv, BlockKernels(norm.KERNELS, convolution.convolve, image_blocks.to_blocks)
+        )
+    return Kernels(blocks=BlockKernels(image_blocks=to_blocks if device.type == "cuda" else None))
 
 
 def _triton_kernels(dtype: torch.dtype) -> Kernels:
@@ -60,9 +60,7 @@ def _triton_kernels(dtype: torch.dtype) -> Kernels:
 
     return Kernels(
         render=partial(render_triton, dtype=dtype),
-        norm=norm_silu_triton.kernels(),
-        block_stem=True,
-        image_blocks=fused_triton.to_blocks,
+        blocks=BlockKernels(norm_silu_triton.kernels(), image_blocks=fused_triton.to_blocks),
         assign=assign_triton,
         loss=loss_triton,
     )

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -51,7 +52,7 @@ class Step:
         self.balance = torch.tensor(level_balance(model.head.nl), device=device)
         synchronised = settings.sync_bn and cluster.size > 1
         self.blocks = fused_blocks(
-            model, None if synchronised else kernels.norm, kernels.block_stem, kernels.image_blocks
+            model, replace(kernels.blocks, norm=None) if synchronised else kernels.blocks
         )
 
         self.weights = flat = FlatWeights(model)
