@@ -28,6 +28,16 @@ def test_rows_equal_the_references(case):
         assert torch.equal(anchor_sizes, anchors[level][index[1]])
 
 
+def test_a_loss_can_train_on_the_rows_and_change_them():
+    preds, targets, anchors = golden_inputs(max(GOLDEN, key=lambda case: len(case["rows"][0])))
+    _, boxes, _, anchor_sizes = gridsight.build_targets(preds, targets, anchors)
+    weight = torch.ones_like(anchor_sizes[0], requires_grad=True)
+    expected = anchor_sizes[0] * boxes[0][:, 2:]
+    boxes[0][:, 2:] *= weight
+    (boxes[0][:, 2:] * anchor_sizes[0]).sum().backward()
+    assert len(expected) and torch.equal(weight.grad, expected)
+
+
 # Sixteenths land on grid lines, mid-cell and on the edges of the small grids below.
 centres = st.one_of(st.integers(-1, 17).map(lambda n: n / 16), st.floats(0, 1, width=32))
 sides = st.one_of(st.integers(0, 16).map(lambda n: n / 16), st.floats(0, 1, width=32))

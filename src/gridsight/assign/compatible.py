@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from gridsight.assign.matching import Grids, Matches, match
@@ -38,14 +39,17 @@ def build_targets(
         from gridsight.assign.matching_triton import built_targets
 
         return built_targets(*read_inputs(preds, targets, anchors), anchor_t, nearest)
-    positives = match_predictions(preds, targets, anchors, anchor_t, nearest).positives(compact=True)
-    rows = positives.rows_per_level
-    return (
-        list(positives.cls.split_with_sizes(rows)),
-        list(positives.box.split_with_sizes(rows)),
-        positives.by_level(positives.image, positives.anchor, positives.row, positives.column),
-        list(positives.anchor_size.split_with_sizes(rows)),
-    )
+    # Nothing here has a gradient, and autograd's bookkeeping is a fifth of such short calls. Inference mode
+    # would spare it too, but the caller's loss could not save its tensors for a backward pass.
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        positives = match_predictions(preds, targets, anchors, anchor_t, nearest).positives(compact=True)
+        rows = positives.rows_per_level
+        return (
+            list(positives.cls.split_with_sizes(rows)),
+            list(positives.box.split_with_sizes(rows)),
+            positives.by_level(positives.image, positives.anchor, positives.row, positives.column),
+            list(positives.anchor_size.split_with_sizes(rows)),
+        )
 
 
 def match_predictions(

@@ -7,6 +7,7 @@ so the host never waits for the device, and a CUDA graph can replay the whole of
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,9 +36,22 @@ class Positives:
     real: Tensor  # [P] bool: False on rows that only keep the shape fixed
     rows_per_level: list[int]
 
+    def counts(self) -> Tensor:
+        """The real rows of each level: `[L]` float32."""
+        return torch.stack([level.sum() for level in self.real.split(self.rows_per_level)]).float()
+
     def by_level(self, *columns: Tensor) -> list[tuple[Tensor, ...]]:
         """Cut each `[P, ...]` column into levels: one tuple of pieces per level."""
         return list(zip(*(column.split_with_sizes(self.rows_per_level) for column in columns), strict=True))
+
+
+class _Measures(NamedTuple):
+    """The grids' sizes in cells, shaped for arithmetic on labels that are `[coordinate, L, N]`."""
+
+    scale: Tensor  # [4, L, 1] width, height, width, height
+    far_edge: Tensor  # [2, L, 1] width, height
+    last_cell: Tensor  # [2, 1, L, 1] column, row
+    steps: Tensor  # [2, 5, 1, 1] x and y of `CELL_STEPS`
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,7 @@ class Matches:
 
     targets: Targets
     anchors: Tensor  # [L, A, 2] in cells
-    grid_size: Tensor  # [L, 2] width and height in cells
+    grids: Grids
     boxes: Tensor  # [L, N, 4] the labels, in cells of each level
     fits: Tensor  # [L, A, N] bool
     taken: Tensor  # [L, 5, N] bool
@@ -54,7 +68,7 @@ class Matches:
     @property
     def positive(self) -> Tensor:
         """`[L, 5, A, N]` bool."""
-        return self.taken[:, :, None] & self.fits[:, None]
+        return self.taken.unsqueeze(2) & self.fits.unsqueeze(1)
 
     def positives(self, compact: bool | None = None) -> Positives:
         """List the positives.
@@ -74,13 +88,14 @@ class Matches:
             real = positive.flatten()
             rows_per_level = [len(real) // levels] * levels
 
-        box = self.boxes.flatten(0, 1).index_select(0, level * labels + label)
-        steps = _constant(tuple(CELL_STEPS.values()), box.device).index_select(0, cell)
-        last_cell = (self.grid_size - 1).index_select(0, level)
-        corner = (box[:, :2] + steps).trunc_().clamp_(min=0).minimum(last_cell)
+        # `index_select` on flat tensors is several times as fast as indexing.
+        on_level = label.add(level, alpha=labels)
+        in_cell = on_level.add(cell, alpha=levels * labels)
+        column, row = (axis.index_select(0, in_cell) for axis in self._cells().flatten(1).unbind())
+        box = self.boxes.contiguous().flatten(0, 1).index_select(0, on_level)
         # The centre is measured from the clamped cell, so a label on the far edge keeps its place.
-        box[:, :2] -= corner
-        column, row = corner.long().unbind(1)
+        box.select(1, 0).sub_(column)
+        box.select(1, 1).sub_(row)
         return Positives(
             level=level,
             image=self.targets.image.index_select(0, label),
@@ -89,10 +104,18 @@ class Matches:
             column=column,
             cls=self.targets.cls.index_select(0, label),
             box=box,
-            anchor_size=self.anchors.flatten(0, 1).index_select(0, level * anchors_per_level + anchor),
+            anchor_size=self.anchors.flatten(0, 1).index_select(
+                0, anchor.add(level, alpha=anchors_per_level)
+            ),
             real=real,
             rows_per_level=rows_per_level,
         )
+
+    def _cells(self) -> Tensor:
+        """The columns and rows of all five cells, taken or not: `[2, 5, L, N]` int64."""
+        measures = _measures(self.grids, self.boxes.device)
+        points = self.boxes.permute(2, 0, 1)[:2, None] + measures.steps
+        return points.clamp_(min=0).clamp_(max=measures.last_cell).long()
 
 
 def match(
@@ -103,17 +126,17 @@ def match(
     `anchors` is `[L, A, 2]`, in cells of their own level. With `nearest`, a label that fits no anchor
     takes the one that it misses by least.
     """
-    anchors = anchors.detach().float()
-    scale = _constant(tuple((width, height, width, height) for height, width in grids), anchors.device)
-    boxes = targets.boxes * scale[:, None]
-    grid_size = scale[:, :2]
+    anchors, measures = anchors.detach().float(), _measures(grids, anchors.device)
+    # With the labels side by side in memory, all that follows runs in vector instructions.
+    coordinates = measures.scale * targets.boxes.T.contiguous().unsqueeze(1)
+    boxes, centres = coordinates.permute(1, 2, 0), coordinates[:2]
 
-    ratio = worst_ratio(boxes[:, None, :, 2:], anchors[:, :, None])
+    ratio = worst_ratio(boxes[:, None, :, 2:], anchors.unsqueeze(2))
     fits = ratio < anchor_t
     if nearest:
         # A label's nearest anchor is among those that fit, if any do, so this changes no other label.
         fits |= _nearest_anchor(ratio)
-    return Matches(targets, anchors, grid_size, boxes, fits, _cells_taken(boxes[..., :2], grid_size))
+    return Matches(targets, anchors, grids, boxes, fits, _cells_taken(centres, measures.far_edge))
 
 
 def worst_ratio(sizes: Tensor, anchor_sizes: Tensor) -> Tensor:
@@ -132,17 +155,19 @@ def _nearest_anchor(ratio: Tensor) -> Tensor:
     return torch.zeros_like(by_anchor, dtype=torch.bool).scatter_(0, anchor, lowest.isfinite()).view_as(ratio)
 
 
-def _cells_taken(centres: Tensor, grid_size: Tensor) -> Tensor:
-    """Which of the 5 cells each centre `[L, N, 2]` takes: `[L, 5, N]` bool."""
+def _cells_taken(centres: Tensor, far_edge: Tensor) -> Tensor:
+    """Which of the 5 cells each centre `[2, L, N]` takes: `[L, 5, N]` bool."""
     # Distances to the left, top, right and bottom edges of the grid: one test then serves four sides.
-    to_edge = torch.cat((centres.mT, grid_size[:, :, None] - centres.mT), 1)
+    to_edge = torch.cat((centres, far_edge - centres))
     leans_that_way = to_edge.frac() < 0.5
     has_a_neighbour = to_edge > 1
-    own = torch.ones_like(has_a_neighbour[:, :1])
-    return torch.cat((own, leans_that_way & has_a_neighbour), 1)
+    own = has_a_neighbour.new_ones(centres.shape[1], 1, centres.shape[2])
+    return torch.cat((own, (leans_that_way & has_a_neighbour).transpose(0, 1)), 1)
 
 
 @cache
-def _constant(values: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
+def _measures(grids: Grids, device: torch.device) -> _Measures:
     # Kept for good: an upload would stall the host, and a captured graph goes on reading this memory.
-    return torch.tensor(values, dtype=torch.float32, device=device)
+    sizes = torch.tensor(grids, dtype=torch.float32, device=device).T.flip(0).contiguous()[:, :, None]
+    steps = torch.tensor(list(CELL_STEPS.values()), dtype=torch.float32, device=device).T.contiguous()
+    return _Measures(sizes.repeat(2, 1, 1), sizes, sizes[:, None] - 1, steps[:, :, None, None])

@@ -54,7 +54,7 @@ def _collisions(matches: Matches) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     levels, per_level, count = matches.fits.shape
     rows = matches.positives(compact=True)
     first, images = (int(matches.targets.cls[0]), int(matches.targets.image[-1]) + 1) if count else (0, 0)
-    side, bits = int(matches.grid_size.max()), count.bit_length()
+    side, bits = max(map(max, matches.grids)), count.bit_length()
     # One number holds a positive's slot and then its label, so one sort brings a slot's labels together.
     # Each anchor has a range of numbers to itself.
     keys = (rows.level * per_level).add_(rows.anchor)

@@ -58,7 +58,7 @@ def detection_loss(
     box_logits, _, class_logits = logits.float().split_with_sizes([4, 1, logits.shape[1] - 5], 1)
     real = positives.real.float()
     if positives_per_level is None:
-        positives_per_level = torch.stack([level.sum() for level in real.split(positives.rows_per_level)])
+        positives_per_level = positives.counts()
     # A weighted sum with these shares is a mean within each level, added up over the levels.
     share = real / positives_per_level.clamp(min=1e-9).index_select(0, positives.level)
 

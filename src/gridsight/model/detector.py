@@ -38,6 +38,11 @@ class Detector(nn.Module):
     def head(self) -> Head:
         return cast(Head, self.model[-1])
 
+    @property
+    def head_prefix(self) -> str:
+        """How the names of the head's tensors start."""
+        return f"model.{len(self.model) - 1}."
+
     def grids(self, height: int, width: int) -> Grids:
         """Each level's size in cells, for an input of this size in pixels."""
         return tuple((height // stride, width // stride) for stride in self.head.strides)

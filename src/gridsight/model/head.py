@@ -69,9 +69,11 @@ class Head(nn.Module):
         for x, (weight, bias), (anchor, *cell) in zip(features, self.weights(), levels, strict=True):
             cells = x.permute(0, 2, 3, 1)
             objectness.append(F.linear(cells, weight[:, 4], bias[:, 4]).permute(0, 3, 1, 2))
-            chosen = cells.flatten(0, 2).index_select(0, flat_index(cell, cells.shape[:3]))
-            every_anchor = F.linear(chosen, weight.flatten(0, 1), bias.flatten()).unflatten(1, bias.shape)
-            logits.append(every_anchor.gather(1, anchor[:, None, None].expand(-1, 1, self.no))[:, 0])
+            rows, index = cells.flatten(0, 2), flat_index(cell, cells.shape[:3])
+            if len(index) < len(rows):  # otherwise it is less work to compute every cell, once
+                rows, index = rows.index_select(0, index), torch.arange(len(index), device=index.device)
+            every_anchor = F.linear(rows, weight.flatten(0, 1), bias.flatten()).view(-1, self.no)
+            logits.append(every_anchor.index_select(0, anchor.add(index, alpha=self.na)))
         return objectness, torch.cat(logits)
 
     def decode(self, levels: Sequence[Tensor]) -> Tensor:

@@ -17,8 +17,13 @@ from gridsight.training.kernels import working_dtype
 HEADROOM = 2.5  # a step's peak over what it must keep: gradients, workspaces, the renderer, a graph's pool
 LARGEST_CHOSEN_BATCH = {"cuda": 128, "cpu": 16, "mps": 16}
 UPDATES_PER_EPOCH = 8  # a chosen batch leaves at least this many, or a small data set would barely train
-# glibc's `mallopt` settings: the parameter, its default, and its value while training.
-MALLOC_SETTINGS = {"M_MMAP_MAX": (-4, 65536, 0), "M_TRIM_THRESHOLD": (-1, 128 * 1024, 2**31 - 1)}
+# glibc's `mallopt` settings: the parameter, its value after training, and its value during it. Setting any
+# stops glibc from raising the thresholds itself, so they are left where it would have taken them.
+MALLOC_SETTINGS = {
+    "M_MMAP_MAX": (-4, 65536, 0),
+    "M_MMAP_THRESHOLD": (-3, 2**25, 2**25),
+    "M_TRIM_THRESHOLD": (-1, 2**26, 2**31 - 1),
+}
 
 
 def kept_bytes_per_image(spec: ModelSpec, image_size: int, device: torch.device) -> int:
@@ -85,7 +90,7 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
             libc = ctypes.CDLL(None)
             undo.callback(libc.malloc_trim, 0)
-            for parameter, default, value in MALLOC_SETTINGS.values():
-                undo.callback(libc.mallopt, parameter, default)
+            for parameter, afterwards, value in MALLOC_SETTINGS.values():
+                undo.callback(libc.mallopt, parameter, afterwards)
                 libc.mallopt(parameter, value)
         yield

@@ -81,7 +81,7 @@ def prepare_for_training(model: Detector, settings: Settings, recipe: Recipe, pr
 
 def _take_weights(model: Detector, source: Checkpoint, reuse_head: bool, with_anchors: bool) -> str:
     """Copy in every tensor that fits, and say what that was."""
-    own, prefix = model.state_dict(), f"model.{len(model.model) - 1}."
+    own, prefix = model.state_dict(), model.head_prefix
     fitting = {
         name: tensor
         for name, tensor in source.weights.items()

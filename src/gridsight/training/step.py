@@ -57,9 +57,7 @@ class Step:
 
         self.weights = flat = FlatWeights(model)
         decay = recipe.hyp["weight_decay"] * settings.batch_size * recipe.batches_per_update / NOMINAL_BATCH
-        self.optimizer = Optimizer(
-            flat, recipe.optimizer, decay, head_prefix=f"model.{len(model.model) - 1}."
-        )
+        self.optimizer = Optimizer(flat, recipe.optimizer, decay, model.head_prefix)
         self.scale = torch.tensor(FIRST_SCALE if self.dtype == torch.float16 else 1.0, device=device)
         self.terms = torch.zeros(3, device=device)
         # What a batch proposes: its gradient, the new running statistics and its three loss terms. The
@@ -96,10 +94,9 @@ class Step:
             propose(batch.images, batch.labels)
         else:
             # Averaging over the whole batch's positives makes the sum what one process would compute.
-            positives = self._assign(batch.images, batch.labels)
-            counts = torch.stack([level.sum() for level in positives.real.split(positives.rows_per_level)])
+            counts = self._assign(batch.images, batch.labels).counts()
             share = len(batch.images) / batch.whole_size
-            propose(batch.images, batch.labels, self.cluster.add_up(counts.float()) * share)
+            propose(batch.images, batch.labels, self.cluster.add_up(counts) * share)
             self._proposal[self.weights.statistics.start :] *= share
             self.cluster.add_up(self._proposal)
 
