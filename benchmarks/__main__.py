@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import HEADER, Bench
 
-SUITES = ("train", "step", "loss", "val", "predict", "export", "read", "audit", "padding", "scale")
+SUITES = ("train", "epoch", "step", "loss", "val", "predict", "export", "read", "audit", "padding", "scale")
 
 
 def main():

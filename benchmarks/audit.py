@@ -1,4 +1,4 @@
-"""Auditing a million loaded labels. No peer has an audit.
+"""Auditing a million loaded labels, and sets on disk. No peer has an audit.
 
 `python -m benchmarks.audit LABELS` does it once and prints the seconds, so that a process's peak memory is
 that of the labels and their audit alone.
@@ -12,6 +12,7 @@ import numpy as np
 
 import gridsight
 from benchmarks.harness import Row, run_command
+from benchmarks.jobs import compare, synthetic
 from gridsight.data.dataset import Dataset, Split
 
 LABELS_AN_IMAGE = 8
@@ -51,11 +52,12 @@ def run(bench, labels=1_000_000):
     note = f"peak memory {max(each.peak_megabytes for each in runs):,.0f} MB"
     yield Row(f"audit {labels:,} loaded labels", [float(each.output) for each in runs], note=note)
 
-    page = bench.scratch / "audit.html"
-    command = bench.gridsight("audit", "--data", bench.shared / "data" / "bccd", "--out", page)
-    yield Row(
-        "`gridsight audit --out`, BCCD", [command.seconds], note=f"{page.stat().st_size / 1e6:.1f} MB page"
-    )
+    page = {"out": bench.scratch / "audit.html"}
+    yield from compare(bench, "audit", "BCCD, with its page", {"data": bench.shared / "data/bccd"} | page)
+    for images, labels, classes, side in [(32, 1, 1, 320), (2000, 500, 80, 1280)][: 1 + bench.full]:
+        options = {"data": synthetic(bench, images, labels, classes), "imgsz": side} | page
+        work = f"{images:,} images, {side} px, {classes} classes, {labels} labels an image, with its page"
+        yield from compare(bench, "audit", work, options)
 
 
 if __name__ == "__main__":

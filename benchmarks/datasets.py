@@ -38,7 +38,15 @@ def write_yolo_copy(source_folder, target_folder):
 
 
 def write_synthetic(
-    folder, images, labels_per_image=7.5, val_images=64, size=(640, 480), classes=80, pictures=64, seed=0
+    folder,
+    images,
+    labels_per_image=7.5,
+    val_images=64,
+    size=(640, 480),
+    classes=80,
+    pictures=64,
+    seed=0,
+    names=None,
 ):
     """Write a YOLO set of any size, unless that was done before, and return its data.yaml.
 
@@ -67,7 +75,7 @@ def write_synthetic(
                 os.link(image_folder / f"{original:07}.jpg", path)
             rows = slice(*offsets[index : index + 2])
             (label_folder / f"{index:07}.txt").write_text(_label_text(numbers[rows], boxes[rows]))
-    names = [f"thing {number}" for number in range(classes)]
+    names = names or [f"thing {number}" for number in range(classes)]
     return _write_yaml(folder, {"train": "images/train", "val": "images/val"}, names)
 
 

@@ -13,6 +13,7 @@ from gridsight.model import Detector, load_spec
 CASES = [
     (16, 640, 80, 8),
     (64, 640, 80, 8),
+    (128, 320, 80, 8),
     (1, 320, 1, 1),
     (16, 320, 3, 30),
     (16, 640, 80, 500),
@@ -38,7 +39,7 @@ def measure(device, full, with_reference):
         losses = [partial(forward_and_backward, criterion, preds, labels) for criterion in criteria]
         yield Row(f"`ComputeLoss`, {case}", *timed(device, losses, calls=1 if batch * classes > 100 else 10))
         builds = [partial(criterion.build_targets, preds, labels) for criterion in criteria]
-        yield Row(f"`build_targets`, {case}", *timed(device, builds, calls=30))
+        yield Row(f"`build_targets`, {case}", *timed(device, builds, rounds=9, calls=30))
 
 
 def run(bench):

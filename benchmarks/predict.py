@@ -1,4 +1,4 @@
-"""Prediction beside the reference's, with file reading and suppression counted. yolov5n, 640 x 480 JPEGs."""
+"""Prediction beside the reference's, with file reading and suppression counted, on 640 x 480 JPEGs."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gridsight
 from benchmarks.harness import Row, alternate
+from benchmarks.jobs import compare, random_weights
 from benchmarks.side_by_side import rows_of, serve
 
 INPUTS = "GRIDSIGHT_BENCHMARK_SHARED"  # tells the peers' interpreter where the shared folder is
@@ -18,7 +19,7 @@ def run(bench):
     os.environ[INPUTS] = str(bench.shared)
     yield from rows_of(bench, "benchmarks.predict", measure)
     on_gpu = bench.device != "cpu"
-    count = 1000 if on_gpu else 364 if bench.full else 48
+    count = 1000 if on_gpu else 48
     folder, weights = _inputs(bench.scratch / "predict", count)
     flags = ["--source", folder, "--device", bench.device, "--project", bench.scratch / "detect"]
     rounds = range(3 if bench.full else 1)
@@ -31,12 +32,24 @@ def run(bench):
     for file, seconds in ours.items():
         work = f"predict {count} images, {file.suffix}, whole command"
         yield Row(work, seconds, peer, "the reference, .pt", "pictures saved")
+    cases = {"yolov5n, 1 image, 320 px": (weights, 1, 320)}
+    if bench.full:
+        cases["yolov5n, 48 images, 1280 px"] = weights, 48, 1280
+        cases["yolov5x, 4 images, 1280 px"] = random_weights(bench, "x", 80), 4, 1280
+    for work, (file, count, side) in cases.items():
+        options = {
+            "weights": file,
+            "source": _inputs(bench.scratch / f"predict-{count}", count)[0],
+            "imgsz": side,
+        }
+        options |= {"device": bench.device, "project": bench.scratch / "detect"}
+        yield from compare(bench, "predict", work, options)
 
 
 def measure(device, full, with_reference):
     """Without start-up: one image through the Python interface, then a folder."""
     on_gpu = device.type == "cuda"
-    count = 1000 if on_gpu else 64 if full else 16
+    count = 1000 if on_gpu else 16
     with tempfile.TemporaryDirectory() as scratch:
         folder, weights = _inputs(Path(scratch), count)
         files = {"PyTorch": weights}
@@ -53,7 +66,7 @@ def measure(device, full, with_reference):
         rows = []
         for work, (source, calls) in cases.items():
             functions = [partial(function, source) for function in (ours | peers).values()]
-            timings = dict(zip(ours | peers, alternate(*functions, rounds=3, calls=calls), strict=True))
+            timings = dict(zip(ours | peers, alternate(*functions, rounds=7, calls=calls), strict=True))
             pairs = [(name, "the reference, PyTorch") for name in ours]
             pairs += [("ONNX, 640 x 640", name) for name in peers if "ONNX" in name]
             rows += [

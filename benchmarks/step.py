@@ -7,6 +7,7 @@ from benchmarks.side_by_side import random_labels, reference_model, rows_of, ser
 from gridsight.data.loader import Batch
 from gridsight.model import Detector, load_spec
 from gridsight.training.cluster import Cluster
+from gridsight.training.graph import EAGER_CALLS
 from gridsight.training.kernels import choose_kernels
 from gridsight.training.memory import keeping_freed_memory
 from gridsight.training.recipe import choose_recipe
@@ -22,7 +23,7 @@ CASES = [
     ("n", 8, 320, 80, 500),
     ("s", 8, 320, 80, 8),
 ]
-SLOW_CASES = [("n", 128, 320, 80, 8), ("n", 2, 1280, 80, 8), *((size, 4, 320, 80, 8) for size in "mlx")]
+SLOW_CASES = [("n", 128, 320, 80, 8), ("n", 2, 1280, 80, 8), *((size, 8, 320, 80, 8) for size in "mlx")]
 
 
 def our_steps(size, batch, classes, device):
@@ -38,13 +39,12 @@ def our_steps(size, batch, classes, device):
     rates, count = Schedule(recipe, 100, 100, False).rates(1000, 1000), recipe.batches_per_update
 
     def steps():
-        with keeping_freed_memory(device):
-            for number in range(2 * count):
-                step(batch, None if (number + 1) % count else rates)
+        for number in range(count):
+            step(batch, None if (number + 1) % count else rates)
 
-    if device.type == "cuda":
-        steps()  # with the harness's own first call, enough to capture every graph
-    return steps, 2 * count
+    for _ in range(EAGER_CALLS + 1 if device.type == "cuda" else 0):  # captures every graph
+        steps()
+    return steps, count
 
 
 def reference_steps(size, batch, classes, device, count):
@@ -67,8 +67,13 @@ def measure(device, full, with_reference):
         pixels = torch.rand(images, side, side, 3, device=device).permute(0, 3, 1, 2)
         batch = Batch(pixels, random_labels(images, per_image, classes, device), [], images)
         ours, count = our_steps(size, batch, classes, device)
-        theirs = [reference_steps(size, batch, classes, device, count)] if with_reference else []
-        timings = timed(device, [ours, *theirs], rounds=2)
+        theirs = reference_steps(size, batch, classes, device, count) if with_reference else None
+        timings = [[], []]
+        # Only ours changes the allocator's settings, so the two take turns in longer stretches.
+        for _ in range(2):
+            with keeping_freed_memory(device):
+                timings[0] += timed(device, [ours], rounds=2)[0]
+            timings[1] += timed(device, [theirs], rounds=2)[0] if theirs else []
         work = (
             f"step, yolov5{size}, batch {images}, {side} px, {classes} classes, {per_image} labels an image"
         )

@@ -1,51 +1,57 @@
-"""Fine-tuning yolov5n on BCCD, as a whole command: start-up, compiling, validation and pictures included."""
+"""Whole runs of training: start-up, compiling, validation and pictures included."""
 
 import json
-import sys
 
-from benchmarks.harness import Row, run_command
+from benchmarks.harness import Row
+from benchmarks.jobs import compare, run_ours, run_reference, synthetic
 
-FROM_PYTHON = "import gridsight, json, sys; gridsight.train(**json.loads(sys.argv[1]))"
+# Model size, images in each split, batch, image size, classes, labels an image.
+CASES = [("n", 32, 1, 320, 1, 1), ("n", 32, 16, 320, 80, 500)]
+SLOW_CASES = [("n", 16, 4, 1280, 80, 8), ("x", 16, 4, 320, 80, 8)]
 
 
 def run(bench):
+    common = {"device": bench.device, "project": bench.scratch / "train"}
+    pretrained = common | {"weights": bench.shared / "weights/yolov5n.pt"}
+    bccd = pretrained | {"data": bench.shared / "data/bccd", "imgsz": 320, "batch_size": 16}
+    theirs = {"data": bench.yolo_copy("bccd"), "cache": "ram"}
+    yield from compare(bench, "train", "BCCD, 320 px, 1 epoch", bccd | {"epochs": 1}, theirs)
+    for size, images, batch, side, classes, labels in CASES + SLOW_CASES * bench.full:
+        options = {
+            "data": synthetic(bench, images, labels, classes),
+            "imgsz": side,
+            "batch_size": batch,
+            "epochs": 1,
+        }
+        options |= pretrained | ({} if size == "n" else {"cfg": f"yolov5{size}.yaml"})
+        work = f"yolov5{size}, {images} images, batch {batch}, {side} px, {classes} classes"
+        work += f", {labels} labels an image"
+        yield from compare(bench, "train", work, options, {"cache": "ram"})
     if bench.device != "cpu":
-        yield from compare(bench, 640, 100, ("command, cold", "command", "Python"))
+        yield to_accuracy(bench, bccd | {"imgsz": 640, "epochs": 100}, theirs)
     elif bench.full:
-        yield from compare(bench, 320, 30, ("command, cold",))
-    else:
-        yield from compare(bench, 320, 1, ("command, cold", "command", "Python"))
+        yield to_accuracy(bench, bccd | {"epochs": 30}, theirs)
 
 
-def compare(bench, size, epochs, ways):
-    """The first of the `ways` finds no compiled kernels, and the others do."""
-    data, project = bench.shared / "data/bccd", bench.scratch / "train"
-    options = {"weights": bench.shared / "weights/yolov5n.pt", "img": size, "batch": 16, "epochs": epochs}
-    options |= {"device": bench.device, "project": project}
-    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+def to_accuracy(bench, options, theirs):
+    """One of the reference's runs between two of ours, and each one's mAP."""
 
     def outcome(finished, weights):
-        scored = bench.gridsight(
-            "val", "--weights", project / weights, "--data", data, "--img", size, "--json"
+        words = (
+            "--weights",
+            options["project"] / weights,
+            "--data",
+            options["data"],
+            "--img",
+            options["imgsz"],
         )
-        return f"mAP {json.loads(scored.output)['map']:.3f}, peak {finished.peak_megabytes:,.0f} MB"
+        accuracy = json.loads(bench.gridsight("val", *words, "--json").output)["map"]
+        return f"mAP {accuracy:.3f}, peak {finished.peak_megabytes:,.0f} MB"
 
-    theirs, their_note = [], ""
+    first = run_ours(bench, "train", options | {"name": "ours"})
+    note, peer = outcome(first, "ours/weights/best.safetensors"), []
     if bench.reference:
-        finished = bench.peer(
-            "train.py", "--data", bench.yolo_copy("bccd"), *flags, "--cache", "--name", "peer"
-        )
-        theirs, their_note = (
-            [finished.seconds],
-            f"; the reference {outcome(finished, 'peer/weights/best.pt')}",
-        )
-    for way in ways:
-        if way == "Python":
-            words = ("-c", FROM_PYTHON, json.dumps(options | {"data": data, "name": way}, default=str))
-        else:
-            words = ("-m", "gridsight", "train", "--data", data, *flags, "--name", way)
-        finished = run_command(
-            sys.executable, *words, env={"NUMBA_CACHE_DIR": str(bench.scratch / "compiled")}
-        )
-        note = outcome(finished, f"{way}/weights/best.safetensors") + their_note
-        yield Row(f"train, BCCD, {size} px, epochs {epochs} ({way})", [finished.seconds], theirs, note=note)
+        finished = run_reference(bench, "train", options | theirs | {"name": "peer"})
+        note, peer = f"{note}; the reference {outcome(finished, 'peer/weights/best.pt')}", [finished.seconds]
+    work = f"train, BCCD, {options['imgsz']} px, {options['epochs']} epochs (command)"
+    return Row(work, [first.seconds, run_ours(bench, "train", options).seconds], peer, note=note)
