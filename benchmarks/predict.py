@@ -62,7 +62,7 @@ def measure(device, full, with_reference):
             peers["the reference, PyTorch"] = _reference(weights, device)
             if not on_gpu:
                 peers["the reference, ONNX 640 x 640"] = _reference(files["ONNX, 640 x 640"], device)
-        cases = {"one image": (min(folder.iterdir()), 50 if on_gpu else 3), f"{count} images": (folder, 1)}
+        cases = {"one image": (min(folder.iterdir()), 50 if on_gpu else 10), f"{count} images": (folder, 1)}
         rows = []
         for work, (source, calls) in cases.items():
             functions = [partial(function, source) for function in (ours | peers).values()]

@@ -23,7 +23,7 @@ CASES = [
     ("n", 8, 320, 80, 500),
     ("s", 8, 320, 80, 8),
 ]
-SLOW_CASES = [("n", 128, 320, 80, 8), ("n", 2, 1280, 80, 8), *((size, 8, 320, 80, 8) for size in "mlx")]
+SLOW_CASES = [("n", 128, 320, 80, 8), ("n", 2, 1280, 80, 8), *((size, 16, 320, 80, 8) for size in "mlx")]
 
 
 def our_steps(size, batch, classes, device):
@@ -63,17 +63,19 @@ def reference_steps(size, batch, classes, device, count):
 
 
 def measure(device, full, with_reference):
-    for size, images, side, classes, per_image in CASES + SLOW_CASES * full:
+    for case in CASES + SLOW_CASES * full:
+        size, images, side, classes, per_image = case
+        rounds = 2 if case in CASES else 1
         pixels = torch.rand(images, side, side, 3, device=device).permute(0, 3, 1, 2)
         batch = Batch(pixels, random_labels(images, per_image, classes, device), [], images)
         ours, count = our_steps(size, batch, classes, device)
         theirs = reference_steps(size, batch, classes, device, count) if with_reference else None
         timings = [[], []]
         # Only ours changes the allocator's settings, so the two take turns in longer stretches.
-        for _ in range(2):
+        for _ in range(rounds):
             with keeping_freed_memory(device):
-                timings[0] += timed(device, [ours], rounds=2)[0]
-            timings[1] += timed(device, [theirs], rounds=2)[0] if theirs else []
+                timings[0] += timed(device, [ours], rounds=rounds)[0]
+            timings[1] += timed(device, [theirs], rounds=rounds)[0] if theirs else []
         work = (
             f"step, yolov5{size}, batch {images}, {side} px, {classes} classes, {per_image} labels an image"
         )

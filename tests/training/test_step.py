@@ -7,6 +7,7 @@ import torch
 from gridsight.data.loader import Batch
 from gridsight.model import Detector, ModelSpec
 from gridsight.training import step as stepping
+from gridsight.training import muon
 from gridsight.training.cluster import Cluster
 from gridsight.training.flat import FlatWeights
 from gridsight.training.kernels import Kernels, choose_kernels
@@ -117,6 +118,19 @@ def test_muon_steps_along_the_gradients_singular_vectors_with_even_lengths():
     core = left.T @ moved @ right.T / (0.2 * 144**0.5)
     assert core.diagonal().min() > 0.65 and core.diagonal().max() < 1.25
     assert (core - core.diagonal().diag()).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("shape", [(64, 576), (64, 9), (1, 5)])
+@pytest.mark.parametrize("scale", [10, 1e-9, 0])
+def test_muons_iteration_on_gram_matrices_equals_that_on_the_gradients(shape, scale):
+    torch.manual_seed(0)
+    x = torch.randn(3, *shape) * torch.logspace(0, -4, shape[0])[:, None] * scale
+    exact = x.double() / (x.double().norm(dim=(1, 2), keepdim=True) + 1e-12)
+    a, b, c = muon.NEWTON_SCHULZ
+    for _ in range(muon.NEWTON_SCHULZ_STEPS):
+        gram = exact @ exact.mT
+        exact = a * exact + (b * gram + c * gram @ gram) @ exact
+    torch.testing.assert_close(muon.orthogonalising(x @ x.mT) @ x, exact.float(), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])

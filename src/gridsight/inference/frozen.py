@@ -1,6 +1,7 @@
 """A detector's layers rearranged for inference. The detector itself is left as it is."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -13,6 +14,8 @@ from gridsight.model import Head
 from gridsight.model.blocks import Conv
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
+# From here on, a 3x3 convolution repays the second that compiling `gridsight.model.cpu` takes.
+WINOGRAD_MULTIPLICATIONS = 3 * 10**8
 
 
 class FrozenConv(nn.Module):
@@ -26,6 +29,7 @@ class FrozenConv(nn.Module):
         self.conv, self.act = folded.conv, folded.act
         assert self.conv.bias is not None
         self.weight = self.conv.weight.detach().to(dtype, memory_format=torch.channels_last)
+        self.conv.weight = nn.Parameter(self.weight, requires_grad=False)  # frees the other copy
         self.bias = self.conv.bias.detach().to(dtype)
         self.window = self.conv.padding, self.conv.stride, self.conv.dilation, self.conv.groups
         self.packed: Tensor | None = None
@@ -40,11 +44,19 @@ class FrozenConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.fused:
             return self.act(self.conv._conv_forward(x, self.weight, self.bias))
+        if self.weight.shape[2:] == (3, 3) and self._multiplications(x) >= WINOGRAD_MULTIPLICATIONS:
+            from gridsight.model.cpu.convolution import follow, plan_for
+
+            if plan := plan_for(self.conv, x, self.weight):
+                return F.silu(follow(plan, x, self.weight).add_(self.bias[:, None, None]), inplace=True)
         if self.packed is None:  # in the order that the kernel reads, or every call would reorder it
             self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.window, x.shape)
         return torch.ops.mkldnn._convolution_pointwise(
             x, self.packed, self.bias, *self.window, "swish", [], ""
         )
+
+    def _multiplications(self, x: Tensor) -> int:
+        return x.numel() // x.shape[1] * self.weight.numel() // math.prod(self.conv.stride)
 
 
 def freeze(module: nn.Module, dtype: torch.dtype) -> nn.Module:

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from gridsight.training.flat import FlatWeights
-from gridsight.training.kernels import working_dtype
 
 # A quintic that drives singular values towards 1, and how often to apply it.
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 4
@@ -20,30 +20,41 @@ class Muon:
     """Acts on the named convolution kernels of flat vectors."""
 
     def __init__(self, flat: FlatWeights, names: Iterable[str]) -> None:
-        self._places: dict[tuple[int, int], list[slice]] = defaultdict(list)  # by their matrices' shape
+        # The kernels' places, by the rows and then the columns of their matrices.
+        self._places: dict[int, dict[int, list[slice]]] = defaultdict(lambda: defaultdict(list))
         for name in names:
             kernel, start = flat.tensors[name], flat.offsets[name]
             rows = max(count for count in range(1, GROUP_FILTERS + 1) if len(kernel) % count == 0)
-            self._places[rows, kernel[0].numel()].append(slice(start, start + kernel.numel()))
-        self._dtype = torch.bfloat16 if working_dtype(flat.vector.device) == torch.bfloat16 else torch.float32
+            self._places[rows][kernel[0].numel()].append(slice(start, start + kernel.numel()))
 
     def steer(self, source: Tensor, direction: Tensor) -> None:
         """Set the kernels' parts of `direction` to the nearest orthogonal matrices to those of `source`."""
-        for (rows, columns), places in self._places.items():
-            matrices = torch.cat([source[place] for place in places]).view(-1, rows, columns)
-            result = self._orthogonal(matrices.mT).mT if rows > columns else self._orthogonal(matrices)
-            # This gives the step the size of Adam's, so that one rate serves both (Liu et al. 2025).
-            result = result.flatten().float().mul_(0.2 * max(rows, columns) ** 0.5)
-            parts = [direction[place] for place in places]
-            torch._foreach_copy_(parts, result.split([len(part) for part in parts]))
+        for rows, by_columns in self._places.items():
+            stacks = [
+                torch.cat([source[place] for place in places]).view(-1, rows, columns)
+                for columns, places in by_columns.items()
+            ]
+            factors = orthogonalising(torch.cat([stack @ stack.mT for stack in stacks]))
+            own_factors = factors.split([len(stack) for stack in stacks])
+            for factor, stack, places in zip(own_factors, stacks, by_columns.values(), strict=True):
+                # This gives the step the size of Adam's, so that one rate serves both (Liu et al. 2025).
+                result = (factor * (0.2 * max(stack.shape[1:]) ** 0.5)) @ stack
+                parts = [direction[place] for place in places]
+                torch._foreach_copy_(parts, result.flatten().split([len(part) for part in parts]))
 
-    def _orthogonal(self, wide: Tensor) -> Tensor:
-        """Newton-Schulz iteration on `[n, rows, columns]` matrices with `rows <= columns`."""
-        a, b, c = NEWTON_SCHULZ
-        x = (wide / (wide.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(self._dtype)
-        for _ in range(NEWTON_SCHULZ_STEPS):
-            gram = x @ x.mT
-            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-            factor.diagonal(dim1=1, dim2=2).add_(a)
-            x = factor @ x
-        return x
+
+def orthogonalising(gram: Tensor) -> Tensor:
+    """From `x @ x.mT`, `[n, rows, rows]`, the factors that make `factor @ x` nearly orthogonal.
+
+    Each Newton-Schulz step multiplies `x` by a polynomial in its Gram matrix. So the steps can be taken on
+    these small matrices alone, and the wide `x` is read twice instead of twice a step.
+    """
+    a, b, c = NEWTON_SCHULZ
+    size = gram.diagonal(dim1=1, dim2=2).sum(1).sqrt()[:, None, None] + 1e-12
+    gram, steps = gram / size**2, []
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        if steps:
+            gram = steps[-1] @ gram @ steps[-1]
+        steps.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        steps[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return reduce(torch.bmm, steps) / size

@@ -35,10 +35,14 @@ class Plan(NamedTuple):
 
 def convolve(layer: padding.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
     """As `convolve_plain`, which serves for the shapes that these kernels would not speed up."""
-    plan = None
-    if layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros":
-        plan = choose_plan(x.shape, weight.shape, layer.stride, layer.padding, torch.get_num_threads())
+    plan = plan_for(layer, x, weight)
     return convolve_plain(layer, x, weight) if plan is None else follow(plan, x, weight)
+
+
+def plan_for(layer: padding.Conv2d, x: Tensor, weight: Tensor) -> Plan | None:
+    if layer.groups != 1 or layer.dilation != (1, 1) or layer.padding_mode != "zeros":
+        return None
+    return choose_plan(x.shape, weight.shape, layer.stride, layer.padding, torch.get_num_threads())
 
 
 @lru_cache(4096)
