@@ -6,8 +6,8 @@ import torch
 
 from gridsight.data.loader import Batch
 from gridsight.model import Detector, ModelSpec
-from gridsight.training import step as stepping
 from gridsight.training import muon
+from gridsight.training import step as stepping
 from gridsight.training.cluster import Cluster
 from gridsight.training.flat import FlatWeights
 from gridsight.training.kernels import Kernels, choose_kernels
