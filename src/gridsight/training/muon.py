@@ -51,7 +51,8 @@ def orthogonalising(gram: Tensor) -> Tensor:
     """
     a, b, c = NEWTON_SCHULZ
     size = gram.diagonal(dim1=1, dim2=2).sum(1).sqrt()[:, None, None] + 1e-12
-    gram, steps = gram / size**2, []
+    gram = gram / size**2
+    steps: list[Tensor] = []
     for _ in range(NEWTON_SCHULZ_STEPS):
         if steps:
             gram = steps[-1] @ gram @ steps[-1]
