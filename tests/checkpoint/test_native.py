@@ -1,8 +1,9 @@
 import json
+import tracemalloc
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from gridsight import InputError
 from gridsight.checkpoint import Checkpoint, read_checkpoint, read_native, write_checkpoint
@@ -30,6 +31,28 @@ def test_a_checkpoint_comes_back_whole(tmp_path):
         (written.weights, written.training_tensors),
     )
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+
+
+def test_the_library_reads_tensors_of_any_type_shape_and_strides(tmp_path):
+    extra = {
+        "bytes": torch.arange(5, dtype=torch.uint8),
+        "transposed": torch.arange(6.0).view(2, 3).T,
+        "scalar": torch.tensor(7),
+        "half": torch.ones(3).half(),
+        "empty": torch.zeros(0, 3),
+        "channels last": torch.arange(72.0).view(2, 4, 3, 3).to(memory_format=torch.channels_last),
+    }
+    write_checkpoint(Checkpoint(MODEL.spec, MODEL.names, extra), tmp_path / "model.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), extra, atol=0, rtol=0)
+
+
+def test_writing_holds_no_copy_of_the_whole(tmp_path):
+    weights = {str(number): torch.zeros(256, 256).T for number in range(40)}
+    tracemalloc.start()
+    write_checkpoint(Checkpoint(MODEL.spec, MODEL.names, weights), tmp_path / "model.safetensors")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < (tmp_path / "model.safetensors").stat().st_size / 10
 
 
 @pytest.mark.parametrize(

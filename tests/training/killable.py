@@ -4,22 +4,22 @@ import os
 import signal
 import sys
 from itertools import count
-from pathlib import Path
 
 import gridsight
+from gridsight.checkpoint import native
 from gridsight.training.loop import Loop
 
 
 def train_until_killed(arguments, moment):
     """`moment` is ("write", n), half-way through the nth checkpoint; or ("line", n), the loop's nth line."""
     kind, chosen = moment or (None, None)
-    events, write_bytes, run = count(1), Path.write_bytes, Loop.run
+    events, write, run = count(1), native.write_safetensors, Loop.run
 
-    def torn_write(path, content):
+    def torn_write(path, *content):
+        write(path, *content)
         if next(events) == chosen:
-            write_bytes(path, content[: len(content) // 2])
+            os.truncate(path, path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
-        return write_bytes(path, content)
 
     def trace(*_):
         if next(events) == chosen:
@@ -31,7 +31,7 @@ def train_until_killed(arguments, moment):
         return run(*arguments)
 
     if kind == "write":
-        Path.write_bytes = torn_write
+        native.write_safetensors = torn_write
     elif kind == "line":
         Loop.run = traced_run
     gridsight.train(**arguments)

@@ -1,6 +1,6 @@
 import errno
+import os
 import shutil
-from pathlib import Path
 
 import onnx
 import pytest
@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 import gridsight
-from gridsight.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from gridsight.checkpoint import Checkpoint, native, read_checkpoint, write_checkpoint
 from gridsight.cli import main
 from gridsight.data.loader import Loader
 from gridsight.model import Detector, ModelSpec
@@ -237,17 +237,17 @@ def test_out_of_memory_names_a_batch_size(options, monkeypatch):
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(options, monkeypatch):
-    unbroken, write_bytes, writes = gridsight.train(**options, name="unbroken"), Path.write_bytes, []
+    unbroken, write, writes = gridsight.train(**options, name="unbroken"), native.write_safetensors, []
 
-    def filling(path, content):
+    def filling(path, *content):
         writes.append(path)
+        write(path, *content)
         if len(writes) > 3:
-            write_bytes(path, content[:1000])
+            os.truncate(path, 1000)
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write_bytes(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", filling)
+        patch.setattr(native, "write_safetensors", filling)
         with pytest.raises(gridsight.GridsightError, match=r"No space left.*--resume"):
             gridsight.train(**options)
     assert not list(options["project"].rglob(".partial*"))

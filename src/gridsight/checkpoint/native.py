@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -60,13 +59,27 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     }
     extra = {TRAINING_PREFIX + name: tensor for name, tensor in checkpoint.training_tensors.items()}
     # In NumPy, since the trainer calls this from a second thread; see `RunFolder.later`.
-    arrays = {
-        name: np.asarray(tensor.numpy(force=True), order="C")
-        for name, tensor in (checkpoint.weights | extra).items()
-    }
-    content = safetensors.numpy.save(arrays, {HEADER_KEY: json.dumps(header)})
+    arrays = {name: tensor.numpy(force=True) for name, tensor in (checkpoint.weights | extra).items()}
     with replacing(path) as temporary:
-        temporary.write_bytes(content)
+        write_safetensors(temporary, arrays, {HEADER_KEY: json.dumps(header)})
+
+
+def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """One array at a time, whatever its strides. The library's writers need a reordered copy of them all."""
+    # With the widest numbers first, after a header in whole words, every array is aligned.
+    ordered = sorted(arrays.items(), key=lambda entry: -entry[1].itemsize)
+    table: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, array in ordered:
+        start, end = end, end + array.nbytes
+        kind = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        table[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, array in ordered:
+            file.write(np.ascontiguousarray(array).data)
 
 
 def read_native(path: Path, training: bool = False) -> Checkpoint:
