@@ -8,7 +8,7 @@ from benchmarks.harness import Row, run_command
 SCRIPTS = {"train": "train", "val": "val", "predict": "detect", "export": "export"}
 WAYS = ("command", "Python")
 
-# A new process for each call, so that it pays for whatever it compiles, or imports besides torch.
+# A new process for each call, so that it pays for whatever it compiles. Importing the function is not timed.
 CALL = """
 import json, pkgutil, sys, time, torch
 function, options = pkgutil.resolve_name(sys.argv[1]), json.loads(sys.argv[2])

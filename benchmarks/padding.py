@@ -121,8 +121,9 @@ def measure(device, blazeface, full):
     yield from layer_rows(device)
     yield from pool_rows(device)
     yield fold_row("blazeface.onnx", onnx.load(blazeface))
+    slimmed = 1_000 if full else 100  # onnxslim takes minutes for the longest chain
     for nodes in (100, 1_000, 10_000):
-        yield fold_row(f"a chain of {nodes:,} nodes", chain_model(nodes), with_peer=full or nodes <= 100)
+        yield fold_row(f"a chain of {nodes:,} nodes", chain_model(nodes), with_peer=nodes <= slimmed)
 
 
 def run(bench):

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gridsight.checkpoint.skeleton import require_shapes, skeleton
 from gridsight.errors import InputError
 from gridsight.files import replacing
 from gridsight.model import Detector, ModelSpec
@@ -34,17 +35,12 @@ class Checkpoint:
     training: dict[str, Any] | None = None
     training_tensors: dict[str, Tensor] = field(default_factory=dict)
 
-    def build(self, kind: type[AnyDetector], source: object = "the checkpoint") -> AnyDetector:
-        """The network in float32 and evaluation mode, as `Detector` or a subclass of it."""
-        detector = kind(self.spec, self.names)
-        expected = {name: tensor.shape for name, tensor in detector.state_dict().items()}
-        found = {name: tensor.shape for name, tensor in self.weights.items()}
-        if odd := sorted({name for name, _ in expected.items() ^ found.items()}):
-            raise InputError(
-                f"{source}: its weights do not fit its layer list, starting at {odd[0]}. "
-                "The file is damaged, or comes from a fork with custom blocks."
-            )
-        detector.load_state_dict(self.weights)
+    def build(self, kind: type[AnyDetector], source: str | Path = "the checkpoint") -> AnyDetector:
+        """The network on these very tensors, in evaluation mode, as `Detector` or a subclass of it."""
+        blocks = skeleton(self.spec)
+        require_shapes(self.spec, blocks, self.weights, Path(source))
+        detector = kind(self.spec, self.names, blocks)
+        detector.load_state_dict(self.weights, assign=True)
         return detector.eval()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gridsight.checkpoint.download import locate_weights
 from gridsight.checkpoint.native import Checkpoint, read_native
-from gridsight.checkpoint.skeleton import require_shapes
+from gridsight.checkpoint.skeleton import require_shapes, skeleton
 from gridsight.checkpoint.yolov5 import read_yolov5
 from gridsight.data.images import MAX_IMAGE_SIZE
 from gridsight.documents import FileError
@@ -23,7 +23,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         checkpoint = read_yolov5(file)
     elif start[8:9] == b"{":
         checkpoint = read_native(file)
-        require_shapes(checkpoint.spec, checkpoint.weights, file)
+        require_shapes(checkpoint.spec, skeleton(checkpoint.spec), checkpoint.weights, file)
     else:
         raise FileError(file, _what_it_is(file, start))
     weights = {

@@ -12,7 +12,6 @@ from torch import nn
 
 from gridsight import padding
 from gridsight.checkpoint.pickles import Record
-from gridsight.checkpoint.skeleton import skeleton
 from gridsight.model import ModelSpec
 from gridsight.model.blocks import Conv
 
@@ -74,9 +73,9 @@ def activation_of(modules: dict[str, SavedModule]) -> str:
     return f"nn.{first.kind}({slope if isinstance(slope, float) else ''})"
 
 
-def first_difference(spec: ModelSpec, saved: dict[str, SavedModule]) -> str | None:
-    """In words, where the saved modules would compute something other than a `Detector` of `spec`."""
-    ours: dict[str, nn.Module] = dict(skeleton(spec).named_modules(prefix="model"))
+def first_difference(spec: ModelSpec, blocks: nn.ModuleList, saved: dict[str, SavedModule]) -> str | None:
+    """In words, where the saved modules would compute something other than `spec` and its skeleton."""
+    ours: dict[str, nn.Module] = dict(blocks.named_modules(prefix="model"))
     ours["model"] = nn.Sequential()
     head = f"model.{len(spec.layers) - 1}"
     ours[f"{head}.m"] = nn.ModuleList()

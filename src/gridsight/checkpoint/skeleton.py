@@ -8,21 +8,18 @@ from torch import Tensor, nn
 
 from gridsight.documents import FileError
 from gridsight.model import ModelSpec
-from gridsight.model.blocks import Style, build_block
+from gridsight.model.blocks import build_blocks
 
 
 def skeleton(spec: ModelSpec) -> nn.ModuleList:
     """The layers before the head. A head would compute on the meta device, which imports the compiler."""
-    style = Style(spec.padding, spec.activation)
     with torch.device("meta"):
-        return nn.ModuleList(build_block(layer, style) for layer in spec.layers[:-1])
+        return build_blocks(spec)
 
 
-def require_shapes(spec: ModelSpec, weights: Mapping[str, Tensor], path: Path) -> None:
-    """Raise unless `weights` are exactly those of a `Detector` of this spec."""
-    expected = {
-        name: tuple(tensor.shape) for name, tensor in skeleton(spec).state_dict(prefix="model.").items()
-    }
+def require_shapes(spec: ModelSpec, blocks: nn.ModuleList, weights: Mapping[str, Tensor], path: Path) -> None:
+    """Raise unless `weights` are exactly those of a `Detector` of this spec, whose skeleton is `blocks`."""
+    expected = {name: tuple(tensor.shape) for name, tensor in blocks.state_dict(prefix="model.").items()}
     head, anchors = f"model.{len(spec.layers) - 1}", len(spec.anchors[0])
     expected[f"{head}.anchors"] = (len(spec.anchors), anchors, 2)
     for level, channels in enumerate(spec.layers[-1].in_channels):

@@ -13,7 +13,7 @@ from gridsight.checkpoint.saved_modules import (
     first_difference,
     named_modules,
 )
-from gridsight.checkpoint.skeleton import require_shapes
+from gridsight.checkpoint.skeleton import require_shapes, skeleton
 from gridsight.data.names import placeholder_names
 from gridsight.documents import MAX_NESTING, MAX_YAML_VALUES, FileError
 from gridsight.model import ModelSpec
@@ -43,12 +43,13 @@ def read_yolov5(path: Path) -> Checkpoint:
             )
         modules = dict(named_modules(model))
         spec = _spec(modules, path)
-        if difference := first_difference(spec, modules):
+        blocks = skeleton(spec)
+        if difference := first_difference(spec, blocks, modules):
             raise FileError(
                 path, f"comes from a fork with a custom block: {difference}. Only YOLOv5's own are supported."
             )
         weights = {name: archive.tensor(record) for name, record in _tensors(modules)}
-        require_shapes(spec, weights, path)
+        require_shapes(spec, blocks, weights, path)
         strides = modules[f"model.{len(spec.layers) - 1}"].attributes.get("stride")
         if strides is not None and archive.tensor(strides).tolist() != spec.strides:
             raise FileError(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gridsight.checkpoint import read_checkpoint
 from gridsight.devices import select_device
@@ -18,8 +18,10 @@ from gridsight.model import Detector, ModelSpec
 class Model(Predicting, Detector):
     """A `Detector` that also predicts on images of any size."""
 
-    def __init__(self, spec: ModelSpec, names: Sequence[str] | None = None) -> None:
-        super().__init__(spec, names)
+    def __init__(
+        self, spec: ModelSpec, names: Sequence[str] | None = None, blocks: nn.ModuleList | None = None
+    ) -> None:
+        super().__init__(spec, names, blocks)
         self._placed = False  # whether the user has chosen a device
         self._engines: dict[tuple[bool, bool], TorchEngine] = {}
         self._watched: list[Tensor] = []

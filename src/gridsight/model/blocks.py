@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gridsight import padding
-from gridsight.model.spec import Layer
+from gridsight.model.spec import Layer, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -176,8 +176,13 @@ class Concat(nn.Module):
         return torch.cat(inputs, 1)
 
 
-def build_block(layer: Layer, style: Style) -> nn.Module:
-    """The module for any layer but the head."""
+def build_blocks(spec: ModelSpec) -> nn.ModuleList:
+    """A module for each layer before the head."""
+    style = Style(spec.padding, spec.activation)
+    return nn.ModuleList(_build_block(layer, style) for layer in spec.layers[:-1])
+
+
+def _build_block(layer: Layer, style: Style) -> nn.Module:
     channels, options = layer.in_channels[0], layer.options
     if layer.block == "Concat":
         return Concat()

@@ -10,7 +10,7 @@ from gridsight.assign import Grids
 from gridsight.data.names import placeholder_names
 from gridsight.errors import InputError
 from gridsight.loss import LossSettings
-from gridsight.model.blocks import Conv, Style, build_block
+from gridsight.model.blocks import Conv, build_blocks
 from gridsight.model.head import Head
 from gridsight.model.spec import ModelSpec
 
@@ -22,13 +22,15 @@ class Detector(nn.Module):
     logits, which is what `ComputeLoss` takes.
     """
 
-    def __init__(self, spec: ModelSpec, names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, names: Sequence[str] | None = None, blocks: nn.ModuleList | None = None
+    ) -> None:
+        """`blocks` are the layers before the head, if they are built already."""
         super().__init__()
         self.spec = spec
         self.names = placeholder_names(spec.classes) if names is None else list(names)
         self.hyp: dict[str, Any] = asdict(LossSettings())
-        style = Style(spec.padding, spec.activation)
-        self.model = nn.ModuleList([*(build_block(layer, style) for layer in spec.layers[:-1]), Head(spec)])
+        self.model = nn.ModuleList([*(blocks or build_blocks(spec)), Head(spec)])
         self._last_reader = {
             source: index for index, layer in enumerate(spec.layers) for source in layer.sources
         }
