@@ -16,7 +16,9 @@ from gridsight.data.augmentation import Augmentation, draw_plan, roll_dice
 from gridsight.data.rendering_triton import render_triton
 from gridsight.loss import LossSettings
 from gridsight.loss.criterion_triton import loss_triton
-from gridsight.model import fused_triton, norm_silu_triton
+from gridsight.model import banded_triton, fused_triton, norm_silu_triton, pooling_triton
+from gridsight.model.blocks import SPPF, Style
+from gridsight.padding import Conv2d
 
 CPU = torch.device("cpu")
 
@@ -28,6 +30,14 @@ def call_everything(dtype):
         for shortcut in (None, x):
             statistics = norm_silu_triton.forward(x, shortcut, x, vector, vector, vector, vector, 0.03, 1e-3)
         norm_silu_triton.backward(x, x, x, statistics)
+
+    for inputs, outputs, kernel, stride in ((3, 16, 6, 2), (16, 32, 3, 2), (16, 16, 3, 1), (32, 64, 3, 2)):
+        layer = Conv2d(inputs, outputs, kernel, stride, "centered", bias=False)
+        x = torch.zeros(1, inputs, 16, 16, dtype=dtype, requires_grad=inputs > 3)
+        banded_triton.convolve(layer, x, layer.weight).sum().backward()
+    x = torch.zeros(1, 64, 2, 2, dtype=dtype, requires_grad=True)
+    pooling_triton.pool_and_join(SPPF(Style("centered", ("SiLU", None)), 8, 8, 5), x).sum().backward()
+    pooling_triton.add_upsampled(torch.zeros(1, 64, 4, 4, dtype=dtype), x).sum().backward()
 
     only, sizes = np.array([0]), np.array([[32, 32]])
     plan = draw_plan(roll_dice(np.random.default_rng(0), 1), only, only, sizes, Augmentation(), 32)

@@ -15,7 +15,7 @@ from benchmarks.gpu import Figure
 from benchmarks.side_by_side import random_labels, timed
 from gridsight.data.augmentation import Augmentation, draw_plan, roll_dice
 from gridsight.devices import select_device
-from gridsight.model import Detector, load_spec
+from gridsight.model import Detector, fused_triton, load_spec
 from gridsight.model.blocks import batch_norm
 from gridsight.model.fused import to_blocks
 from gridsight.model.norm_silu import Branch, norm_silu
@@ -113,7 +113,7 @@ def _render(fused, device, batch, side):
     yield from compare(
         "the stem's blocks",
         device,
-        lambda: [fused.blocks.image_blocks(images)],
+        lambda: [fused_triton.to_blocks(images)],
         lambda: [to_blocks(images)],
         0,
     )

@@ -22,7 +22,6 @@ from gridsight.data.store import ImageStore
 from gridsight.devices import select_device
 from gridsight.model import Detector, load_spec
 from gridsight.training.cluster import Cluster
-from gridsight.training.graph import EAGER_CALLS
 from gridsight.training.kernels import choose_kernels
 from gridsight.training.memory import keeping_freed_memory
 from gridsight.training.recipe import choose_recipe
@@ -102,7 +101,7 @@ def _step(what, settings, device, gigabytes):
             kernels,
             Cluster(device),
         )
-        for _ in range(EAGER_CALLS + 2 if on_gpu else 1):
+        for _ in range(4 if on_gpu else 1):
             terms = step(load(), rates)
         return step, terms.clone()
 

@@ -66,8 +66,10 @@ def test_a_large_mean_keeps_its_variance_and_a_nan_its_channel(device):
 
 
 def test_image_blocks_equal_their_twin(device):
+    from gridsight.model import fused_triton
+
     images = torch.rand(3, 3, 22, 34, device=device).bfloat16().contiguous(memory_format=torch.channels_last)
-    ours, theirs = choose_kernels("triton", device).blocks.image_blocks(images), to_blocks(images)
+    ours, theirs = fused_triton.to_blocks(images), to_blocks(images)
     assert torch.equal(ours, theirs) and ours.is_contiguous(memory_format=torch.channels_last)
 
 

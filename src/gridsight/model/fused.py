@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gridsight import padding
 from gridsight.model.blocks import C3, SPPF, Conv
 from gridsight.model.detector import Detector
-from gridsight.model.norm_silu import Branch, NormKernels, norm_silu
+from gridsight.model.norm_silu import Branch, NormKernels, halves, norm_silu
 
 STEM_CHANNELS = 16  # a 2x2 block has 12 values; tensor cores want a multiple of 8
 
@@ -32,6 +32,24 @@ def convolve_plain(layer: padding.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
     return layer._conv_forward(x, weight, None)
 
 
+class _AddUpsampled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fine: Tensor, coarse: Tensor) -> Tensor:
+        ctx.mark_dirty(fine)
+        fine.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).add_(coarse[:, :, :, None, :, None])
+        return fine
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        # Autograd's own sum over the two broadcast axes takes several times as long.
+        return gradient, F.avg_pool2d(gradient, 2, divisor_override=1)
+
+
+def add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
+    """Add each cell of a coarse map to 2x2 cells of a fine one, whose memory the result may take."""
+    return _AddUpsampled.apply(fine, coarse)
+
+
 @dataclass(frozen=True)
 class BlockKernels:
     """What the blocks are made of. With the defaults they are the plain modules."""
@@ -39,6 +57,8 @@ class BlockKernels:
     norm: NormKernels | None = None
     convolve: Callable[[padding.Conv2d, Tensor, Tensor], Tensor] = convolve_plain
     image_blocks: Callable[[Tensor], Tensor] | None = None  # a form of `to_blocks`, to run the stem on
+    add_upsampled: Callable[[Tensor, Tensor], Tensor] = add_upsampled
+    pool_and_join: Callable[[SPPF, Tensor], Tensor] = SPPF.pool_and_join
 
 
 def fused_blocks(detector: Detector, kernels: BlockKernels) -> list[Callable[..., Any]]:
@@ -94,33 +114,17 @@ def _c3(kernels: Any, block: Any, x: Tensor | tuple[Tensor, Tensor]) -> Tensor:
         both = convolve(x, weight)
     else:  # a 1x1 convolution commutes with upsampling, so its coarse part runs on a quarter of the cells
         coarse, fine = map(convolve, x, weight.split([part.shape[1] for part in x], 1))
-        both = _AddUpsampled.apply(fine, coarse)
-    main, side = both.chunk(2, 1)
-    branch = Branch(main, block.cv1.bn)
+        both = kernels.add_upsampled(fine, coarse)
+    branch, side = halves(both, block.cv1.bn, block.cv2.bn)
     for bottleneck in block.m:
         y = norm_silu(kernels.norm, branch)
         inner = _conv(kernels, bottleneck.cv1, y)
         branch = _branch(kernels, bottleneck.cv2, inner, y if bottleneck.add else None)
-    return _conv(kernels, block.cv3, norm_silu(kernels.norm, branch, Branch(side, block.cv2.bn)))
-
-
-class _AddUpsampled(torch.autograd.Function):
-    """Adds each cell of a coarse map to 2x2 cells of a fine one, in place."""
-
-    @staticmethod
-    def forward(ctx: Any, fine: Tensor, coarse: Tensor) -> Tensor:
-        ctx.mark_dirty(fine)
-        fine.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).add_(coarse[:, :, :, None, :, None])
-        return fine
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        # Autograd's own sum over the two broadcast axes takes several times as long.
-        return gradient, F.avg_pool2d(gradient, 2, divisor_override=1)
+    return _conv(kernels, block.cv3, norm_silu(kernels.norm, branch, side))
 
 
 def _sppf(kernels: Any, block: Any, x: Tensor) -> Tensor:
-    return _conv(kernels, block.cv2, block.pool_and_join(_conv(kernels, block.cv1, x)))
+    return _conv(kernels, block.cv2, kernels.pool_and_join(block, _conv(kernels, block.cv1, x)))
 
 
 def _stem(kernels: Any, over_blocks: padding.Conv2d, block: Any, images: Tensor) -> Tensor:

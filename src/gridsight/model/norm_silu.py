@@ -5,11 +5,17 @@ pass, and each branch is written straight into its place in the joined tensor.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+# An output of this size is not kept for the backward pass, but made again. A few such maps are a fifth of a
+# step's memory, and making them again takes 3% of its time.
+REMADE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -23,18 +29,72 @@ class NormKernels:
     # (x, out_gradient, x_gradient, statistics) fills `x_gradient`, and returns the weight's
     # and the bias's gradients as `[2, C]`.
     backward: Callable[..., Tensor]
+    # (x, shortcut or None, out, statistics) fills `out` again. With it, large outputs can be forgotten.
+    activate: Callable[..., None] | None = None
 
 
 class Branch(NamedTuple):
     x: Tensor  # [B, C, H, W], a convolution's output or some of its channels
     norm: nn.BatchNorm2d
     shortcut: Tensor | None = None
+    gradient_place: Callable[[], Tensor] | None = None  # where the gradient of `x` is to be written
 
 
 def norm_silu(kernels: NormKernels, *branches: Branch) -> Tensor:
     """The branches' activations side by side: `[B, all their channels, H, W]`, channels-last."""
-    tensors = [tensor for x, norm, shortcut in branches for tensor in (x, norm.weight, norm.bias, shortcut)]
-    return _NormSilu.apply(kernels, [branch.norm for branch in branches], *tensors)
+    tensors = [
+        tensor for x, norm, shortcut, _ in branches for tensor in (x, norm.weight, norm.bias, shortcut)
+    ]
+    statistics: list[Tensor] = []
+    joined = _NormSilu.apply(kernels, branches, statistics, *tensors)
+    if kernels.activate and joined.nbytes >= REMADE_BYTES:
+        joined.remake = partial(_remake, kernels.activate, branches, statistics)
+    return joined
+
+
+def forgetting_large_maps() -> AbstractContextManager[None]:
+    """Within this, what saves a large output of `norm_silu` for its backward pass saves how to make it."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: getattr(tensor, "remake", None) or tensor.detach(),
+        lambda kept: kept() if callable(kept) else kept,
+    )
+
+
+def _remake(activate: Callable[..., None], branches: Sequence[Branch], statistics: list[Tensor]) -> Tensor:
+    widths = [branch.x.shape[1] for branch in branches]
+    joined = empty_map(branches[0].x, sum(widths))
+    for (x, _, shortcut, _), out, own in zip(
+        branches, _parts(as_rows(joined), widths), statistics, strict=True
+    ):
+        activate(as_rows(x), None if shortcut is None else as_rows(shortcut), out, own)
+    return joined
+
+
+def halves(both: Tensor, first: nn.BatchNorm2d, second: nn.BatchNorm2d) -> tuple[Branch, Branch]:
+    """Each half of the channels as a branch. Both must be used: their gradients are written side by side."""
+    gradient: list[Tensor] = []
+    empty = partial(
+        torch.empty, both.shape, dtype=both.dtype, device=both.device, memory_format=torch.channels_last
+    )
+
+    def place(half: int) -> Tensor:
+        if not gradient:
+            gradient.append(empty())
+        return gradient[0].chunk(2, 1)[half]
+
+    left, right = _Halves.apply(both, gradient)
+    return Branch(left, first, None, partial(place, 0)), Branch(right, second, None, partial(place, 1))
+
+
+class _Halves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor, gradient: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.gradient = gradient
+        return both.chunk(2, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, None]:
+        return ctx.gradient.pop(), None
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -57,30 +117,31 @@ def _parts(x: Tensor, widths: list[int]) -> Sequence[Tensor]:
 
 class _NormSilu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: NormKernels, norms: list[nn.BatchNorm2d], *tensors: Any) -> Tensor:
-        ctx.kernels, ctx.widths = kernels, [norm.num_features for norm in norms]
-        joined = empty_map(tensors[0], sum(ctx.widths))
-        saved = []
-        for index, (norm, out) in enumerate(zip(norms, _parts(as_rows(joined), ctx.widths), strict=True)):
-            x, weight, bias, shortcut = tensors[4 * index : 4 * index + 4]
+    def forward(
+        ctx: Any, kernels: NormKernels, branches: Sequence[Branch], statistics: list[Tensor], *tracked: Any
+    ) -> Tensor:
+        ctx.kernels, ctx.widths = kernels, [branch.x.shape[1] for branch in branches]
+        ctx.places = [branch.gradient_place for branch in branches]
+        joined = empty_map(branches[0].x, sum(ctx.widths))
+        for (x, norm, shortcut, _), out in zip(branches, _parts(as_rows(joined), ctx.widths), strict=True):
             added = None if shortcut is None else as_rows(shortcut)
             running = (norm.running_mean, norm.running_var, norm.momentum, norm.eps)
-            saved += [x, kernels.forward(as_rows(x), added, out, weight, bias, *running)]
-        ctx.save_for_backward(*saved)
+            statistics.append(kernels.forward(as_rows(x), added, out, norm.weight, norm.bias, *running))
+        ctx.save_for_backward(*(branch.x for branch in branches), *statistics)
         return joined
 
     @staticmethod
     def backward(ctx: Any, joined_gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        gradients: list[Tensor | None] = [None, None]
+        gradients: list[Tensor | None] = [None, None, None]
         for index, gradient in enumerate(_parts(joined_gradient, ctx.widths)):
-            x, statistics = saved[2 * index : 2 * index + 2]
-            x_gradient = empty_map(x, x.shape[1])
+            x, statistics = saved[index :: len(ctx.widths)]
+            x_gradient = ctx.places[index]() if ctx.places[index] else empty_map(x, x.shape[1])
             affine = ctx.kernels.backward(as_rows(x), as_rows(gradient), as_rows(x_gradient), statistics)
             gradients += [
                 x_gradient,
                 affine[0],
                 affine[1],
-                gradient if ctx.needs_input_grad[4 * index + 5] else None,
+                gradient if ctx.needs_input_grad[4 * index + 6] else None,
             ]
         return tuple(gradients)

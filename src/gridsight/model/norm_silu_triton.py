@@ -186,17 +186,22 @@ def _tiling(x: Tensor) -> tuple[dict[str, int], int, int, int]:
 
 def forward(x: Tensor, shortcut: Tensor | None, out: Tensor, *norm: Any) -> Tensor:
     rows, channels = x.shape
-    shared, across, down, parts = _tiling(x)
+    shared, across, _, parts = _tiling(x)
     partial = x.new_empty((channels, 2, parts), dtype=torch.float32)
     statistics = partial.new_empty(4, channels)
     _sum_moments[(across * parts,)](x, x.stride(0), partial, parts, **shared)
     _settle_statistics[(blocks(channels, SETTLED_AT_ONCE.value),)](
         x, partial, parts, rows, channels, *norm, statistics, SUMMING_PROGRAMS
     )
-    # A shortcut of no rows is never read, and saves compiling a second kernel.
-    added = (x, x.stride(0), 0) if shortcut is None else (shortcut, shortcut.stride(0), rows)
-    _activate[(across * down,)](x, x.stride(0), *added, out, out.stride(0), statistics, **shared)
+    activate(x, shortcut, out, statistics)
     return statistics
+
+
+def activate(x: Tensor, shortcut: Tensor | None, out: Tensor, statistics: Tensor) -> None:
+    shared, across, down, _ = _tiling(x)
+    # A shortcut of no rows is never read, and saves compiling a second kernel.
+    added = (x, x.stride(0), 0) if shortcut is None else (shortcut, shortcut.stride(0), len(x))
+    _activate[(across * down,)](x, x.stride(0), *added, out, out.stride(0), statistics, **shared)
 
 
 def backward(x: Tensor, out_gradient: Tensor, x_gradient: Tensor, statistics: Tensor) -> Tensor:
@@ -213,4 +218,4 @@ def backward(x: Tensor, out_gradient: Tensor, x_gradient: Tensor, statistics: Te
 
 
 def kernels() -> NormKernels:
-    return NormKernels(forward, backward)
+    return NormKernels(forward, backward, activate)

@@ -11,7 +11,7 @@ from gridsight.assign import Grids, Positives, Targets, match
 from gridsight.data.loader import Renderer
 from gridsight.data.rendering import render_opencv, render_plain
 from gridsight.loss import detection_loss
-from gridsight.model.fused import BlockKernels, to_blocks
+from gridsight.model.fused import BlockKernels, convolve_plain, to_blocks
 from gridsight.using_triton import wants_triton
 
 
@@ -40,7 +40,7 @@ class Kernels:
 def choose_kernels(request: str, device: torch.device) -> Kernels:
     """Read `--kernels`."""
     if wants_triton(request, device):
-        return _triton_kernels(working_dtype(device))
+        return _triton_kernels(device)
     if request == "plain":
         return Kernels()
     if device.type == "cpu":
@@ -52,15 +52,22 @@ def choose_kernels(request: str, device: torch.device) -> Kernels:
     return Kernels(blocks=BlockKernels(image_blocks=to_blocks if device.type == "cuda" else None))
 
 
-def _triton_kernels(dtype: torch.dtype) -> Kernels:
+def _triton_kernels(device: torch.device) -> Kernels:
     from gridsight.assign.matching_triton import assign_triton
     from gridsight.data.rendering_triton import render_triton
     from gridsight.loss.criterion_triton import loss_triton
-    from gridsight.model import fused_triton, norm_silu_triton
+    from gridsight.model import banded_triton, fused_triton, norm_silu_triton, pooling_triton
 
+    banded = banded_triton.suits(device)
     return Kernels(
-        render=partial(render_triton, dtype=dtype),
-        blocks=BlockKernels(norm_silu_triton.kernels(), image_blocks=fused_triton.to_blocks),
+        render=partial(render_triton, dtype=working_dtype(device)),
+        blocks=BlockKernels(
+            norm_silu_triton.kernels(),
+            banded_triton.convolve if banded else convolve_plain,
+            None if banded else fused_triton.to_blocks,
+            pooling_triton.add_upsampled,
+            pooling_triton.pool_and_join,
+        ),
         assign=assign_triton,
         loss=loss_triton,
     )

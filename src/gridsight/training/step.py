@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from gridsight.data.rendering import upload
 from gridsight.loss import level_balance
 from gridsight.model import Detector
 from gridsight.model.fused import fused_blocks
+from gridsight.model.norm_silu import forgetting_large_maps
 from gridsight.training.cluster import Cluster
 from gridsight.training.flat import FlatWeights
 from gridsight.training.graph import Graphs
@@ -113,9 +114,10 @@ class Step:
         statistics = flat.vector[flat.statistics]
         before = statistics.clone()
         positives = self._assign(images, labels)
-        with torch.autocast(
-            self.cluster.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False
-        ):
+        half = torch.autocast(
+            images.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False
+        )
+        with half, forgetting_large_maps() if images.is_cuda else nullcontext():
             objectness, logits = self.model.head.sparse(self.model.features(images, self.blocks), positives)
         terms, _ = self.kernels.loss(objectness, logits, positives, self.loss_settings, self.balance, counts)
         total = terms.sum() * (len(images) * self.scale)
