@@ -48,7 +48,7 @@ def test_a_triton_step_equals_a_plain_one(device):
     assert (ours[2] - theirs[2]).norm() < tolerance * theirs[2].norm()
 
 
-@pytest.mark.parametrize("kernels", ["auto", TRITON])
+@pytest.mark.parametrize("kernels", ["plain", TRITON])
 @pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "Muon"])
 def test_replayed_steps_equal_eager_ones(gpu, kernels, optimizer):
     # The label slots grow once, which captures a second graph; then the first is replayed again.
@@ -61,7 +61,7 @@ def test_replayed_steps_equal_eager_ones(gpu, kernels, optimizer):
     assert (replayed[2] - eager[2]).norm() < (0.05 if optimizer == "SGD" else 0.25) * eager[2].norm()
 
 
-@pytest.mark.parametrize("kernels", ["auto", TRITON])
+@pytest.mark.parametrize("kernels", ["plain", TRITON])
 def test_a_replay_never_waits_and_keeps_a_nan_from_the_weights(gpu, kernels):
     *given, spoiled = batches(gpu, [16] * 5)
     step, _, _ = train_on(given, kernels, YOLOV5, gpu)
@@ -74,6 +74,17 @@ def test_a_replay_never_waits_and_keeps_a_nan_from_the_weights(gpu, kernels):
     assert terms.isnan().all() and step.weights.vector.isfinite().all()
 
 
+def test_work_in_lent_memory_takes_no_more_and_spoils_no_replay(gpu):
+    given = batches(gpu, [16] * 6)
+    (step, _, _), (_, expected, _) = (train_on(some, "auto", YOLOV5, gpu) for some in (given[:5], given))
+    reserved = torch.cuda.memory_reserved()
+    with step.lending_memory():
+        scribbles = [torch.full((2**14,), torch.nan, device=gpu) for _ in range(8)]
+        assert torch.cuda.memory_reserved() == reserved
+        del scribbles
+    torch.testing.assert_close(step(given[5], None), expected[5], rtol=0.02, atol=0)
+
+
 def test_features_stay_in_half_precision(gpu):
     model = Detector(load_spec("n")).to(gpu, memory_format=torch.channels_last)
     upsample = fused_blocks(model, BlockKernels())[11]
@@ -81,7 +92,7 @@ def test_features_stay_in_half_precision(gpu):
         assert upsample(torch.rand(1, 128, 2, 2, device=gpu).half()).dtype == torch.float16
 
 
-@pytest.mark.parametrize("kernels", ["auto", TRITON])
+@pytest.mark.parametrize("kernels", ["plain", TRITON])
 @pytest.mark.parametrize(
     "options", [{}, {"cache": "disk", "multi_scale": True}], ids=["resident", "streamed"]
 )

@@ -144,7 +144,7 @@ def test_a_non_finite_batch_changes_nothing(kernels):
     torch.testing.assert_close((step.state(), step.optimizer.average), before, atol=0, rtol=0)
     step(bad, rates)
     assert all(
-        tensor.isfinite().all() for tensor in (*step.state().values(), *step.averaged_weights().values())
+        tensor.isfinite().all() for tensor in (*step.state().values(), *step.averaged_weights.values())
     )
 
 

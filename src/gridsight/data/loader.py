@@ -89,6 +89,7 @@ class Loader:
             if self.store.device.type == "cuda":
                 rows = self.fill_slots(rows)
             yield Batch(images, upload(rows, self.store.device), sources, len(whole))
+            del images  # the next batch can take its memory
 
     def fill_slots(self, rows: np.ndarray) -> np.ndarray:
         """Add empty slots to label rows `[n, 6]`, up to a length that rarely changes. No label is dropped."""

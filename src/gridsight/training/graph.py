@@ -33,7 +33,7 @@ class Graphs:
     """
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.MemPool()
         self._seen: set[Key] = set()
         self._captured: dict[Key, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
         self._places: dict[tuple[Function, int], Tensor] = {}  # of the inputs, whatever their shapes
@@ -41,12 +41,19 @@ class Graphs:
     def wrap(self, function: Function) -> Function:
         return partial(self._call, function)
 
+    @contextmanager
+    def lending_memory(self) -> Iterator[None]:
+        """Eager work within this uses the graphs' idle memory, so no tensor that it makes may outlive it."""
+        with _no_collection(), self._aside(), torch.cuda.use_mem_pool(self._pool):
+            yield
+
     def _call(self, function: Function, *inputs: Tensor) -> None:
         key = function, tuple(tensor.shape for tensor in inputs)
         if key not in self._seen:
             self._seen.add(key)
             self._release()  # an eager call beside the graphs would need their memory a second time
-            self._run_aside(function, inputs)
+            with self._aside():
+                function(*inputs)
             return
         if key not in self._captured:
             self._capture(key, inputs)
@@ -59,14 +66,15 @@ class Graphs:
         if self._captured:
             torch.cuda.synchronize()
             self._captured, self._places = {}, {}
+            self._pool = torch.cuda.MemPool()
             torch.cuda.empty_cache()
 
     def _capture(self, key: Key, inputs: tuple[Tensor, ...]) -> None:
         function, graph = key[0], torch.cuda.CUDAGraph()
         fixed = [self._place(function, position, tensor) for position, tensor in enumerate(inputs)]
-        pool = next((other.pool() for other, _ in self._captured.values()), None)
         # "thread_local": the image store's threads go on pinning memory meanwhile.
-        with _no_collection(), torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, self._pool.id, self._stream, capture_error_mode="thread_local")
+        with _no_collection(), capture:
             function(*fixed)
         self._captured[key] = graph, fixed
 
@@ -77,9 +85,10 @@ class Graphs:
             place = self._places[function, position] = torch.empty_like(like)
         return place[: len(like)]
 
-    def _run_aside(self, function: Function, inputs: tuple[Tensor, ...]) -> None:
-        # On the stream that will be captured, since libraries set up their workspaces stream by stream.
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """On the stream that is captured, since memory and libraries' workspaces belong to one stream."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            function(*inputs)
+            yield
         torch.cuda.current_stream().wait_stream(self._stream)

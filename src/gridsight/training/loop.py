@@ -12,6 +12,7 @@ from torch import Tensor
 from gridsight import console
 from gridsight.data.loader import Batch, Loader
 from gridsight.errors import GridsightError
+from gridsight.model import Detector
 from gridsight.training.cluster import Cluster
 from gridsight.training.epoch_log import HEADING, epoch_line, epoch_row
 from gridsight.training.progress import Progress
@@ -78,6 +79,7 @@ class Loop:
                 self._take_step(batch)
                 recent.append(batch.sources)
                 images += batch.whole_size
+                del batch  # the next one can take its memory
                 if progress.step % look_every == 0 or progress.step == steps:
                     losses = self.losses[: progress.step].cpu()
                     self._stop_if_not_finite(losses, recent)
@@ -136,7 +138,7 @@ class Loop:
         epoch, last = progress.epoch, progress.epoch + 1 == settings.epochs
         metrics = None
         if last or not settings.noval:
-            detections, metrics = self.validate(self.step.averaged_weights())
+            detections, metrics = self.validate(self.step.averaged_network)
             fitness = 0.1 * metrics.map50 + 0.9 * metrics.map
             if fitness >= progress.best_fitness:
                 progress.best_epoch, progress.best_fitness, self.best = epoch, fitness, (detections, metrics)
@@ -149,7 +151,10 @@ class Loop:
         progress.epoch, progress.step, progress.finished = epoch + 1, 0, last or stalled
         self.recorder.end_of_epoch(progress, self.losses)
 
-    def validate(self, weights: dict[str, Tensor]) -> tuple[np.ndarray, Metrics]:
+    def validate(self, network: Detector) -> tuple[np.ndarray, Metrics]:
         """Each process detects on its share of the images, and the leader scores them all."""
-        detections = np.concatenate(self.cluster.gather(self.validator.detect(self.step.network(weights))))
+        self.validator.keep_pixels()  # they must not lie in lent memory
+        with self.step.lending_memory():
+            share = self.validator.detect(network)
+        detections = np.concatenate(self.cluster.gather(share))
         return detections, self.cluster.from_leader(lambda: self.validator.score(detections))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from gridsight.training.settings import Settings
 from gridsight.training.step import Step
 
 SECONDS_BETWEEN_SAVES = 600  # within a long epoch
+LEAST_SECONDS_ON_A_GPU = 1  # between saves: an epoch of a small set takes less time than saving it
 
 
 def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -64,16 +66,17 @@ class Recorder:
             return
         self.folder.wait()
         epoch, period = progress.epoch - 1, self.settings.save_period
-        average = self._average(epoch)
+        average = cache(partial(self._average, epoch))
         if progress.best_epoch == epoch:
-            self._unsaved[BEST] = average
+            self._unsaved[BEST] = average()
         if period > 0 and epoch % period == 0:
-            self.folder.later(self.folder.write_checkpoints, {f"weights/epoch{epoch}.safetensors": average})
+            self.folder.later(self.folder.write_checkpoints, {f"weights/epoch{epoch}.safetensors": average()})
         # Before the checkpoint, so that a finished run's table is never a row short.
         self.folder.later(self.folder.write_results, progress.history.copy())
         self.folder.later(self.folder.log_to_tensorboard, progress.history[-1])
-        if progress.finished or not self.settings.nosave:
-            self.save(progress, losses, average)
+        recent = losses.is_cuda and time.monotonic() - self._saved_at < LEAST_SECONDS_ON_A_GPU
+        if progress.finished or not (self.settings.nosave or recent):
+            self.save(progress, losses, average())
 
     def save_if_due(self, progress: Progress, losses: Tensor) -> None:
         if not self.settings.nosave and time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES:
@@ -105,5 +108,5 @@ class Recorder:
         # No paths or settings go in here: this is the file that people pass on.
         about = {"epoch": epoch, "holdout": self.holdout}
         return Checkpoint(
-            model.spec, model.names, _copied(self.step.averaged_weights()), self.settings.imgsz, about
+            model.spec, model.names, _copied(self.step.averaged_weights), self.settings.imgsz, about
         )

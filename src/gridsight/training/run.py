@@ -110,7 +110,7 @@ def _run(loop: Loop, folder: Path, is_new: bool) -> None:
 def _finish(loop: Loop, folder: Path, cluster: Cluster) -> None:
     progress, plots = loop.progress, not loop.settings.noplots
     detections, metrics = loop.best or loop.validate(
-        cluster.from_leader(lambda: read_native(folder / BEST).weights)
+        loop.step.network(cluster.from_leader(lambda: read_native(folder / BEST).weights))
     )
     cluster.say(f"Best epoch: {progress.best_epoch + 1}\n{metrics.table()}")
     if cluster.leads and plots:

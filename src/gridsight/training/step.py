@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -71,8 +71,10 @@ class Step:
         stages: list[Callable[..., None]] = [self._propose, self._accept, self.optimizer.update]
         # A graph cannot hold ever-changing shapes, and we keep exchanges between processes out of it.
         self._fixed_shapes = not (settings.rect or settings.multi_scale)
+        self.lending_memory: Callable[[], AbstractContextManager[None]] = nullcontext
         if device.type == "cuda" and self._fixed_shapes and not synchronised:
-            stages = list(map(Graphs().wrap, stages))
+            graphs = Graphs()
+            stages, self.lending_memory = list(map(graphs.wrap, stages)), graphs.lending_memory
         self._stages = stages
 
     def __call__(self, batch: Batch, rates: Rates | None) -> Tensor:
@@ -146,22 +148,20 @@ class Step:
         if self.dtype == torch.float16:
             self.scale.copy_((self.scale * SCALE_GROWTH).where(finite, self.scale / 2).clamp(1, MAX_SCALE))
 
+    @cached_property
     def averaged_weights(self) -> dict[str, Tensor]:
-        """The state dict of the weights' moving average, on the device."""
+        """The state dict of the weights' moving average, as views that follow every update."""
         return self.model.state_dict() | self.weights.views(self.optimizer.average)
 
-    def network(self, weights: dict[str, Tensor]) -> Detector:
-        """The network on these very tensors, for inference. It is good until the next call or update."""
-        device = self.cluster.device
-        self._spare.load_state_dict(
-            {name: tensor.to(device) for name, tensor in weights.items()}, assign=True
-        )
-        return self._spare
-
     @cached_property
-    def _spare(self) -> Detector:
-        # Made once, since a copy costs a launch for each of hundreds of tensors.
-        return copy.deepcopy(self.model).requires_grad_(False).eval()
+    def averaged_network(self) -> Detector:
+        return self.network(self.averaged_weights)
+
+    def network(self, weights: dict[str, Tensor]) -> Detector:
+        """The network on these very tensors, for inference."""
+        network, device = copy.deepcopy(self.model).requires_grad_(False).eval(), self.cluster.device
+        network.load_state_dict({name: tensor.to(device) for name, tensor in weights.items()}, assign=True)
+        return network
 
     def state(self) -> dict[str, Tensor]:
         """Everything that a step reads and changes, but for the average, as views by name."""
