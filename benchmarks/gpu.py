@@ -20,14 +20,12 @@ import psutil
 SECONDS_IN_ALL = 465
 # Module, function, arguments and time limit in seconds. When time runs out, the last ones are left out.
 STAGES = (
-    ("gpu_kernels", "tests", (), 130),
+    ("gpu_kernels", "tests", (), 150),
     ("gpu_kernels", "kernels", (), 60),
     ("gpu_runs", "training", ("n", "auto"), 90),
-    ("gpu_runs", "training", ("n", "triton"), 90),
-    ("gpu_runs", "bccd", ("auto",), 90),
-    ("gpu_runs", "bccd", ("triton",), 130),
-    ("gpu_runs", "training", ("s", "triton"), 80),
+    ("gpu_runs", "bccd", (), 130),
     ("gpu_runs", "training", ("s", "auto"), 80),
+    ("gpu_runs", "training", ("n", "plain"), 80),
     ("gpu_runs", "inference", (), 60),
 )
 

@@ -16,14 +16,17 @@ from benchmarks.side_by_side import random_labels, timed
 from gridsight.data.augmentation import Augmentation, draw_plan, roll_dice
 from gridsight.devices import select_device
 from gridsight.model import Detector, fused_triton, load_spec
-from gridsight.model.blocks import batch_norm
-from gridsight.model.fused import to_blocks
+from gridsight.model.blocks import SPPF, Style, batch_norm
+from gridsight.model.fused import BlockKernels, to_blocks
 from gridsight.model.norm_silu import Branch, norm_silu
+from gridsight.padding import Conv2d
 from gridsight.training.kernels import Kernels, choose_kernels, working_dtype
 
 # The reference on an H100, in ms: its loss forward and backward by batch size, and its `build_targets`.
 REFERENCE_LOSS, REFERENCE_BUILD = {16: 17.8, 64: 21.7}, 2.4
 HALF_PRECISION = 1e-2
+# Those of yolov5n: channels in and out, kernel, stride, and the input's stride in the image.
+NARROW_LAYERS = (3, 16, 6, 2, 1), (16, 32, 3, 2, 2), (16, 16, 3, 1, 4), (32, 64, 3, 2, 4), (32, 32, 3, 1, 8)
 
 
 def tests(args):
@@ -76,25 +79,59 @@ def kernels(args):
     batch, side = (2, 32) if args.tiny else (64, 640)
     for channels, stride in ((16, 2), (64, 4)) if args.tiny else ((16, 2), (32, 4), (64, 8), (256, 32)):
         yield from _norm(fused, device, (batch, side // stride, side // stride, channels))
+    for inputs, outputs, kernel, stride, scale in NARROW_LAYERS[: 2 if args.tiny else None]:
+        layer = Conv2d(inputs, outputs, kernel, stride, "centered", bias=False)
+        yield from _convolution(fused, device, layer, (batch, side // scale, side // scale, inputs))
+    yield from _pools(fused, device, batch, side // 32)
     yield from _render(fused, device, batch, side)
     for images in REFERENCE_LOSS:
         yield from _loss(device, 1 if args.tiny else images, side, REFERENCE_LOSS[images])
 
 
+def _random_map(device, shape):
+    """`shape` is batch, height, width, channels."""
+    return torch.randn(shape, device=device).to(working_dtype(device)).permute(0, 3, 1, 2)
+
+
+def _both_ways(what, device, ours, twin, tracked):
+    """`compare` for two functions of no arguments, and their gradients with respect to `tracked`."""
+    half = partial(torch.autocast, device.type, working_dtype(device), device.type == "cuda", False)
+    with half():
+        given = torch.randn_like(twin())
+
+    def call(forward):
+        with half():
+            out = forward()
+        return [out, *torch.autograd.grad(out, tracked, given)]
+
+    what += ", forward and backward"
+    yield from compare(what, device, partial(call, ours), partial(call, twin), HALF_PRECISION)
+
+
 def _norm(fused, device, shape):
-    x, given = (
-        torch.randn(shape, device=device).to(working_dtype(device)).permute(0, 3, 1, 2) for _ in range(2)
-    )
-    x, norm = x.requires_grad_(), batch_norm(shape[3]).to(device)
-
-    def both_ways(forward):
-        out = forward()
-        return [out, *torch.autograd.grad(out, [x, *norm.parameters()], given)]
-
+    x, norm = _random_map(device, shape).requires_grad_(), batch_norm(shape[3]).to(device)
     # The least that must move: x twice and the output; then x and the given gradient twice each, and x's own.
-    what = f"batch norm and SiLU, forward and backward, {list(x.shape)}, {8 * x.nbytes / 1e6:,.0f} MB moved"
-    ours = partial(both_ways, lambda: norm_silu(fused.blocks.norm, Branch(x, norm)))
-    yield from compare(what, device, ours, partial(both_ways, lambda: F.silu(norm(x))), HALF_PRECISION)
+    what = f"batch norm and SiLU, {list(x.shape)}, {8 * x.nbytes / 1e6:,.0f} MB moved"
+    ours = partial(norm_silu, fused.blocks.norm, Branch(x, norm))
+    yield from _both_ways(what, device, ours, lambda: F.silu(norm(x)), [x, *norm.parameters()])
+
+
+def _convolution(fused, device, layer, shape):
+    layer, x = layer.to(device, memory_format=torch.channels_last), _random_map(device, shape)
+    tracked = [layer.weight, x.requires_grad_()] if shape[3] > 3 else [layer.weight]
+    what = f"convolution {list(layer.weight.shape)}, stride {layer.stride[0]}, of {list(x.shape)}"
+    ours = partial(fused.blocks.convolve, layer, x, layer.weight)
+    yield from _both_ways(what, device, ours, partial(layer, x), tracked)
+
+
+def _pools(fused, device, batch, side):
+    block, both = SPPF(Style("centered", ("SiLU", None)), 256, 256, 5), (fused.blocks, BlockKernels())
+    coarse = _random_map(device, (batch, side, side, 128)).requires_grad_()
+    fine = _random_map(device, (batch, 2 * side, 2 * side, 128)).requires_grad_()
+    pools = (partial(each.pool_and_join, block, coarse) for each in both)
+    yield from _both_ways(f"SPPF's pools, {list(coarse.shape)}", device, *pools, [coarse])
+    sums = (lambda each=each: each.add_upsampled(fine.clone(), coarse) for each in both)
+    yield from _both_ways(f"adding an upsampled {list(coarse.shape)}", device, *sums, [fine, coarse])
 
 
 def _render(fused, device, batch, side):

@@ -29,8 +29,8 @@ from gridsight.training.schedule import Schedule
 from gridsight.training.settings import Settings
 from gridsight.training.step import Step
 
-RATES = {("n", "auto"): 1700, ("n", "triton"): 4000, ("s", "triton"): 2200}  # images a second
-GIGABYTES = {("n", "auto"): 5.6, ("n", "triton"): 3.5}
+RATES = {("n", "auto"): 4000, ("s", "auto"): 2200}  # images a second
+GIGABYTES = {("n", "auto"): 3.5}
 TINY_NETWORK = {
     "nc": 80,
     "anchors": [[6, 6, 12, 12]],
@@ -58,30 +58,39 @@ def _network(args, size):
 def training(args, size, kernels):
     what = f"yolov5{size}, `--kernels {kernels}`"
     batch, side = (2, 32) if args.tiny else (64, 640)
-    options = {"cfg": _network(args, size), "imgsz": side, "batch_size": batch, "kernels": kernels}
-    options["data"] = str(_synthetic(args))
+    options = {"cfg": _network(args, size), "imgsz": side, "batch_size": batch, "data": str(_synthetic(args))}
+    # In the interpreter, "auto" would mean the CPU's kernels.
+    options["kernels"] = "triton" if args.tiny and kernels == "auto" else kernels
+    device, case = select_device(args.device), (size, kernels)
 
     def rates(**more):
-        quiet = {"noval": True, "nosave": True, "noplots": True, "hyp": {"close_mosaic": 0}}
-        run = gridsight.train(
-            epochs=2, device=args.device, project=args.scratch / "runs", **quiet, **options, **more
-        )
+        run = gridsight.train(epochs=3, device=args.device, project=args.scratch / "runs", **options, **more)
         return [row["x/images_per_second"] for row in run.history]
 
-    first, resident = rates()
-    yield Figure(f"{what}: training, augmentation included", resident, "images/s", RATES.get((size, kernels)))
+    first, *_, resident = rates()
+    yield Figure(f"{what}: training, augmentation included", resident, "images/s", RATES.get(case))
     yield Figure(
         f"{what}: the first epoch's extra time", (4 if args.tiny else 4096) * (1 / first - 1 / resident), "s"
     )
-    if size == "n":
-        yield Figure(f"{what}: streamed, over resident", rates(cache="disk")[-1] / resident, at_least=0.5)
+    if device.type == "cuda":
+        # Reserved memory, since a graph's own is not counted as allocated.
+        peak = (torch.cuda.max_memory_reserved(device) - _stored_bytes(options["data"])) / 1e9
+        memory = f"{what}: peak memory reserved, validation included, stored images aside"
+        yield Figure(memory, peak, "GB", at_most=GIGABYTES.get(case))
+    if case == ("n", "auto"):
+        streamed = rates(cache="disk", noplots=True)[-1]
+        yield Figure(f"{what}: streamed, over resident", streamed / resident, at_least=0.5)
     gc.collect()  # those runs' graphs
-    device = select_device(args.device)
     with keeping_freed_memory(device):
-        yield from _step(what, Settings(**options), device, GIGABYTES.get((size, kernels)))
+        yield from _step(what, Settings(**options), device)
 
 
-def _step(what, settings, device, gigabytes):
+def _stored_bytes(data):
+    """Of both splits' pixels. The synthetic pictures are of the training size already."""
+    return 3 * sum(int(split.sizes.prod(1).sum()) for split in read_dataset(data).splits.values())
+
+
+def _step(what, settings, device):
     on_gpu, kernels = device.type == "cuda", choose_kernels(settings.kernels, device)
     split, recipe = read_dataset(settings.data, ("val",)).split("val"), choose_recipe(settings, 100)
     store = ImageStore(split.images, settings.imgsz, device, "gpu" if on_gpu else "ram", 8, False)
@@ -105,15 +114,7 @@ def _step(what, settings, device, gigabytes):
             terms = step(load(), rates)
         return step, terms.clone()
 
-    if on_gpu:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        stored = torch.cuda.memory_allocated()
     step, replayed_terms = new_step(captured=True)
-    if on_gpu:
-        # Reserved memory, since a graph's own is not counted as allocated.
-        peak = (torch.cuda.max_memory_reserved() - stored) / 1e9
-        yield Figure(f"{what}: peak memory reserved, stored images aside", peak, "GB", at_most=gigabytes)
     eager, eager_terms = new_step(captured=False)
     error = (replayed_terms / eager_terms - 1).abs().max().item()
     yield Figure(f"{what}: replayed against eager loss, relative error", error, at_most=0.03, check=True)
@@ -133,43 +134,28 @@ def _gridsight(args, *words, env=None):
     )
 
 
-def bccd(args, kernels):
-    what = f"BCCD, 640 px, 100 epochs, `--kernels {kernels}`"
+def bccd(args):
+    what = "BCCD, 640 px, batch 16, 100 epochs"
     if args.tiny:
         data, words = _synthetic(args), ["--cfg", _network(args, "n"), "--img", 32, "--epochs", 1]
     else:
-        data, words = (
-            args.shared / "data/bccd",
-            ["--weights", args.shared / "weights/yolov5n.pt", "--img", 640],
-        )
-        words += ["--epochs", 100]
+        data = args.shared / "data/bccd"
+        words = ["--weights", args.shared / "weights/yolov5n.pt", "--img", 640, "--epochs", 100]
     if not data.exists():
         yield Figure(what, f"left out: there is no {data}")
         return
     caches = {
-        "TRITON_CACHE_DIR": str(args.scratch / "compiled"),
-        "GRIDSIGHT_CACHE": str(args.scratch / kernels),
+        name: str(args.scratch / name) for name in ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "GRIDSIGHT_CACHE")
     }
-    for cache, seconds in {"cold": 40, "warm": 20}.items() if kernels == "triton" else [("cold", 45)]:
-        name = f"{kernels}-{cache}"
+    for seed, (cache, seconds) in enumerate((("cold", 40), ("warm", 20), ("warm", 20))):
+        name = f"seed{seed}"
         run = _gridsight(
-            args,
-            "train",
-            "--data",
-            data,
-            *words,
-            "--batch",
-            16,
-            "--kernels",
-            kernels,
-            "--name",
-            name,
-            env=caches,
+            args, "train", "--data", data, *words, "--batch", 16, "--seed", seed, "--name", name, env=caches
         )
-        yield Figure(f"{what}: whole command, {cache} caches", run.seconds, "s", at_most=seconds)
-    best = args.scratch / f"runs/train/{name}/weights/best.safetensors"
-    accuracy = gridsight.val(best, data, device=args.device, noplots=True, project=args.scratch / "val").map
-    yield Figure(f"{what}: mAP50-95", accuracy, at_least=0.619 if kernels == "triton" else 0.61)
+        yield Figure(f"{what}, seed {seed}: whole command, {cache} caches", run.seconds, "s", at_most=seconds)
+        best = args.scratch / f"runs/train/{name}/weights/best.safetensors"
+        accuracy = gridsight.val(best, data, device=args.device, noplots=True, project=args.scratch / "val")
+        yield Figure(f"{what}, seed {seed}: mAP50-95", accuracy.map, at_least=0.619)
 
 
 def inference(args):

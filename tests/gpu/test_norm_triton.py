@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 from gridsight.model import Detector, load_spec
 from gridsight.model.blocks import batch_norm
 from gridsight.model.fused import fused_blocks, to_blocks
-from gridsight.model.norm_silu import Branch, norm_silu
+from gridsight.model.norm_silu import Branch, forgetting_large_maps, norm_silu
 from gridsight.training.kernels import choose_kernels
 from tests.model.test_fused import random_norm
 
@@ -63,6 +65,23 @@ def test_a_large_mean_keeps_its_variance_and_a_nan_its_channel(device):
     result = norm_silu(choose_kernels("triton", device).blocks.norm, Branch(x, batch_norm(16).to(device)))
     expected = F.silu(batch_norm(16).to(device).double()(x.double())).float()
     torch.testing.assert_close(result, expected, atol=5e-4, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_large_map_is_forgotten_and_made_again_for_the_backward_pass(device, large, monkeypatch):
+    monkeypatch.setattr("gridsight.model.norm_silu.REMADE_BYTES", 0 if large else 2**30)
+    kernels = choose_kernels("triton", device).blocks.norm
+    torch.manual_seed(0)
+    x, shortcut, factor = (torch.randn(2, width, 5, 7, device=device) for width in (16, 16, 32))
+    branches = Branch(x, random_norm(16).to(device), shortcut), Branch(-x, random_norm(16).to(device))
+    with forgetting_large_maps():
+        joined = norm_silu(kernels, *branches)
+        total = (joined * factor.requires_grad_()).sum()
+    expected, memory = joined.clone(), weakref.ref(joined.untyped_storage())
+    del joined
+    gc.collect()  # the interpreter holds its arguments in cycles
+    assert (memory() is None) == large
+    assert torch.equal(torch.autograd.grad(total, factor)[0], expected)
 
 
 def test_image_blocks_equal_their_twin(device):

@@ -26,6 +26,13 @@ def choose_place(image_bytes: int, step_bytes: int, device: torch.device, proces
     return "ram" if image_bytes < SHARE_OF_FREE_MEMORY * spare else "disk"
 
 
+def _packed(images: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Copies on the device, in one block. One by one, the allocator's rounding would waste up to a third."""
+    sizes = [image.numel() for image in images]
+    places = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split(sizes)
+    return [place.view(image.shape).copy_(image) for place, image in zip(places, images, strict=True)]
+
+
 class ImageStore:
     """Hands out images on the training device, as uint8 `[H, W, 3]`.
 
@@ -53,14 +60,15 @@ class ImageStore:
 
         self._source: Callable[[int], Tensor] = decode
         if place != "disk":
-            kept: dict[int, Tensor] = {}
+            kept: list[Tensor] = []
             with progress("decoding", len(paths), show) as advance:
                 # In runs, so that decoded images bound for a GPU do not pile up on the host.
                 for start in range(0, len(paths), 1024):
-                    run = range(start, min(start + 1024, len(paths)))
-                    for index, image in zip(run, self._workers.map(decode, run), strict=True):
-                        kept[index] = image.to(device) if self._resident else image
+                    for image in self._workers.map(decode, range(start, min(start + 1024, len(paths)))):
+                        kept.append(image)
                         advance()
+                    if self._resident and device.type != "cpu":
+                        kept[start:] = _packed(kept[start:], device)
             self._source = kept.__getitem__
 
     def fetch(self, needed: Sequence[int], pool: Sequence[int]) -> dict[int, Tensor]:

@@ -75,8 +75,8 @@ def _multiply(
 
 @triton.jit(do_not_specialize=SIZES)
 def _correlate(
-    partial, source, source_lines, source_vectors, target, target_lines, target_vectors, patches, down, across,
-    tiles, READ: tl.constexpr, WRITTEN: tl.constexpr,
+    partial, source, source_lines, source_vectors, target, target_lines, target_vectors, patches, down,
+    across, tiles, READ: tl.constexpr, WRITTEN: tl.constexpr,
 ):  # fmt: skip
     """A share of the matrix's gradient, into `partial` `[shares, target values, source values]`."""
     first, first_read = tl.program_id(0) * WRITTEN, tl.program_id(1) * READ
@@ -182,9 +182,8 @@ def convolve(layer: padding.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
     if inputs > MOST_INPUTS or kernel == 1 or layer.groups > 1 or dtype.itemsize > 2:
         return convolve_plain(layer, x, weight)
     amounts = setting_amounts(layer.padding, layer.windows(), x.shape[2:])
-    size = [
-        window.output(*each) for window, *each in zip(layer.windows(), x.shape[2:], amounts.pads, strict=True)
-    ]
+    axes = zip(layer.windows(), x.shape[2:], amounts.pads, strict=True)
+    size = [window.output(side, pads) for window, side, pads in axes]
     about = Layer(inputs, outputs, kernel, layer.stride[0], amounts.before)
     bands = [choose_band(about, backward) for backward in (False, True)[: 1 + x.requires_grad]]
     if None in bands or x.shape[3] * inputs % banded.VECTOR or size[1] * outputs % banded.VECTOR:

@@ -50,18 +50,9 @@ def _pool(x, out, stride, chosen, pixels, height, width, channels, KERNEL: tl.co
 
 @triton.jit(do_not_specialize=SIZES)
 def _unpool(
-    given,
-    given_stride,
-    added,
-    added_stride,
-    chosen,
-    out,
-    pixels,
-    height,
-    width,
-    channels,
+    given, given_stride, added, added_stride, chosen, out, pixels, height, width, channels,
     KERNEL: tl.constexpr,
-):
+):  # fmt: skip
     """`added`, and the gradients of the windows that each value won."""
     pixel, channel, present = _own(pixels, channels)
     total = tl.load(added + pixel.to(tl.int64) * added_stride + channel, present, 0.0).to(tl.float32)
@@ -76,7 +67,7 @@ def _unpool(
 
 @triton.jit(do_not_specialize=SIZES)
 def _between_scales(fine, stride, coarse, pixels, height, width, channels, UPWARDS: tl.constexpr):
-    """Adds each coarse cell to its four fine ones, or sets it to their sum. The sizes are the coarse map's."""
+    """Adds each coarse cell to its four fine ones, or sets it to their sum. Sizes are the coarse map's."""
     pixel, channel, present = _own(pixels, channels)
     place = coarse + pixel.to(tl.int64) * channels + channel
     total = tl.load(place, present).to(tl.float32) if UPWARDS else tl.zeros((PIXELS, CHANNELS), tl.float32)

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,9 +73,9 @@ class Graphs:
     def _capture(self, key: Key, inputs: tuple[Tensor, ...]) -> None:
         function, graph = key[0], torch.cuda.CUDAGraph()
         fixed = [self._place(function, position, tensor) for position, tensor in enumerate(inputs)]
+        pool: Any = self._pool.id
         # "thread_local": the image store's threads go on pinning memory meanwhile.
-        capture = torch.cuda.graph(graph, self._pool.id, self._stream, capture_error_mode="thread_local")
-        with _no_collection(), capture:
+        with _no_collection(), torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             function(*fixed)
         self._captured[key] = graph, fixed
 
