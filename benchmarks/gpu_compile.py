@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 from gridsight.assign.matching_triton import built_targets, fixed_positives
 from gridsight.data.augmentation import Augmentation, draw_plan, roll_dice
 from gridsight.data.rendering_triton import render_triton
+from gridsight.inference import suppression_triton
+from gridsight.inference.suppression import VALIDATION
 from gridsight.loss import LossSettings
 from gridsight.loss.criterion_triton import loss_triton
 from gridsight.model import banded_triton, fused_triton, norm_silu_triton, pooling_triton
@@ -38,6 +40,8 @@ def call_everything(dtype):
     x = torch.zeros(1, 64, 2, 2, dtype=dtype, requires_grad=True)
     pooling_triton.pool_and_join(SPPF(Style("centered", ("SiLU", None)), 8, 8, 5), x).sum().backward()
     pooling_triton.add_upsampled(torch.zeros(1, 64, 4, 4, dtype=dtype), x).sum().backward()
+
+    suppression_triton.best_survivors(torch.zeros(1, 4, 6), VALIDATION)
 
     only, sizes = np.array([0]), np.array([[32, 32]])
     plan = draw_plan(roll_dice(np.random.default_rng(0), 1), only, only, sizes, Augmentation(), 32)

@@ -10,7 +10,10 @@ from gridsight.data.demo import write_shapes
 from gridsight.data.loader import Batch
 from gridsight.model import Detector, load_spec
 from gridsight.model.fused import BlockKernels, fused_blocks
+from gridsight.training.cluster import Cluster
 from gridsight.training.kernels import choose_kernels
+from gridsight.training.recipe import choose_recipe
+from gridsight.training.step import Step
 from tests.assign.cases import random_labels
 from tests.training.test_step import YOLOV5, make_step, schedule_of
 from tests.training.tiny import TINY
@@ -72,6 +75,21 @@ def test_a_replay_never_waits_and_keeps_a_nan_from_the_weights(gpu, kernels):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert terms.isnan().all() and step.weights.vector.isfinite().all()
+
+
+def test_gradients_from_the_side_stream_equal_eager_ones(gpu):
+    pytest.importorskip("triton")
+    torch.manual_seed(0)
+    batch = Batch(torch.rand(16, 320, 320, 3).to(gpu).permute(0, 3, 1, 2), random_labels(32).to(gpu), [], 16)
+    settings, kernels = replace(YOLOV5, imgsz=320, batch_size=16), choose_kernels("triton", gpu)
+    step = Step(Detector(load_spec("n")), settings, choose_recipe(settings, 10), kernels, Cluster(gpu))
+    gradients = []
+    for _ in range(4):  # the first is eager
+        step(batch, None)
+        gradients.append(step.weights.views(step.optimizer.gradient.clone()))
+        step.optimizer.gradient.zero_()
+    for name, eager in gradients[0].items():
+        assert max((each[name] - eager).norm() for each in gradients[1:]) <= 0.1 * eager.norm(), name
 
 
 def test_work_in_lent_memory_takes_no_more_and_spoils_no_replay(gpu):

@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 
 from gridsight.data.reading import read_dataset
+from gridsight.inference.torch_engine import TorchEngine
 from gridsight.validation import Validator, validator
 from tests.inference.tiny import BrightSpots, spots, tiny_model
 
@@ -36,9 +37,9 @@ def test_a_perfect_detector_scores_one_on_batches_with_a_border(dataset):
 def test_shards_together_give_what_one_process_does(dataset, world):
     network = tiny_model().fold_batch_norm()
     whole = make(dataset, batch_size=2)
-    expected = whole.detect(network)
+    expected = whole.run(TorchEngine(network))
     shares = [make(dataset, batch_size=2, shard=(rank, world), keep_bytes=2**30) for rank in range(world)]
-    joined = np.concatenate([share.detect(network) for share in shares])
+    joined = np.concatenate([share.run(TorchEngine(network)) for share in shares])
     assert (joined.dtype, set(joined[:, 0])) == (np.float32, set(range(len(SIZES))))
     np.testing.assert_array_equal(joined[np.argsort(joined[:, 0], kind="stable")], expected)
     assert whole.score(joined) == whole.score(expected)
@@ -49,7 +50,7 @@ def test_images_are_decoded_again_only_if_they_do_not_fit(dataset, monkeypatch, 
     reads, read_image = [], validator.read_image
     monkeypatch.setattr(validator, "read_image", lambda path: reads.append(path) or read_image(path))
     scoring, network = make(dataset, keep_bytes=keep_bytes), tiny_model()
-    np.testing.assert_array_equal(scoring.detect(network), scoring.detect(network))
+    np.testing.assert_array_equal(scoring.run(TorchEngine(network)), scoring.run(TorchEngine(network)))
     assert len(reads) == passes * len(SIZES)
 
 

@@ -1,5 +1,7 @@
 """Suppression of a whole batch on its GPU. `suppression.suppress` is its plain twin."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,19 +14,26 @@ MAX_KEPT = 4096  # the largest `max_det` that this is fit for
 MAX_PAIRS = 2**26  # bounds the memory of one comparison
 
 
-def suppress_batch(rows: Tensor, settings: Suppression) -> list[np.ndarray]:
+Survivors = Callable[[Tensor, Suppression], Tensor]
+
+
+def best_survivors(candidates: Tensor, settings: Suppression) -> Tensor:
+    """Of `[B, K, 6]` candidates, best first, each image's first `max_det` that survive; then empty slots."""
+    kept = candidates[:, :0]
+    for chunk in candidates.split(CHUNK, 1):
+        kept = _drop_overlaps(torch.cat((kept, chunk), 1), settings)
+        if kept.shape[1] == settings.max_det and ((kept[:, -1, 4] > 0) | (chunk[:, -1, 4] == 0)).all():
+            break
+    return kept
+
+
+def suppress_batch(
+    rows: Tensor, settings: Suppression, survivors: Survivors = best_survivors
+) -> list[np.ndarray]:
     """Decoded rows `[B, N, 5 + classes]` as each image's detections `[D, 6]`."""
     images = max(MAX_PAIRS // max((settings.max_det + CHUNK) ** 2, rows[0].numel()), 1)
-    found = []
-    for part in rows.split(images):
-        candidates = _candidates(part, settings)
-        kept = candidates[:, :0]
-        for chunk in candidates.split(CHUNK, 1):
-            kept = _drop_overlaps(torch.cat((kept, chunk), 1), settings)
-            if kept.shape[1] == settings.max_det and ((kept[:, -1, 4] > 0) | (chunk[:, -1, 4] == 0)).all():
-                break
-        found += [detections[detections[:, 4] > 0] for detections in kept.cpu().numpy()]
-    return found
+    parts = (survivors(_candidates(part, settings), settings).cpu().numpy() for part in rows.split(images))
+    return [detections[detections[:, 4] > 0] for part in parts for detections in part]
 
 
 def _candidates(rows: Tensor, settings: Suppression) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gridsight.data.images import GREY
 from gridsight.data.letterbox import Shape, round_up
-from gridsight.inference.batched_suppression import MAX_KEPT, suppress_batch
+from gridsight.inference.batched_suppression import MAX_KEPT, Survivors, best_survivors, suppress_batch
 from gridsight.inference.frozen import freeze, likely_rows
 from gridsight.inference.replay import Replayed
 from gridsight.inference.suppression import Suppression, suppress
@@ -24,21 +24,30 @@ VIEWS = ((1.0, False, slice(-1)), (0.83, True, slice(None)), (0.67, False, slice
 class TorchEngine:
     """An `Engine` over the weights that `network` has now, on their device. `network` is not changed.
 
-    `half` applies on a GPU only. `replay` captures CUDA graphs, which pays for a stream of images.
+    `half` applies on a GPU only. `replay` captures CUDA graphs, which pays for a stream of images. Without
+    `fold`, a network in evaluation mode runs as it is, in float32.
     """
 
     fixed_shape: Shape | None = None
 
     def __init__(
-        self, network: Detector, half: bool = False, augment: bool = False, replay: bool = False
+        self,
+        network: Detector,
+        half: bool = False,
+        augment: bool = False,
+        replay: bool = False,
+        fold: bool = True,
+        survivors: Survivors = best_survivors,
     ) -> None:
         self.size_multiple = network.spec.size_multiple
         self.device = network.head.anchors.device
         self.on_gpu = self.device.type != "cpu"
         self._dtype = torch.float16 if half and self.on_gpu else torch.float32
-        self._features, self._augment = network.features, augment
+        self._features, self._augment, self._survivors = network.features, augment, survivors
         with torch.no_grad():
-            self._blocks: list[Any] = [freeze(block, self._dtype) for block in network.model]
+            self._blocks: list[Any] = [
+                freeze(block, self._dtype) if fold else block for block in network.model
+            ]
         self._head = self._blocks.pop()
         self._rows = Replayed(self.rows) if replay and self.device.type == "cuda" else self.rows
         self._one_at_a_time = threading.Lock()  # a graph has one input and one output
@@ -56,7 +65,7 @@ class TorchEngine:
         with self._one_at_a_time:
             batch = self._rows(pixels)
             if self.device.type == "cuda" and suppression.multi_label and suppression.max_det <= MAX_KEPT:
-                return suppress_batch(batch, suppression)
+                return suppress_batch(batch, suppression, self._survivors)
             # Few rows pass a threshold for prediction, and the host suppresses those sooner.
             image, row = (batch[..., 4] > suppression.confidence).nonzero(as_tuple=True)
             owners, likely = image.cpu().numpy(), batch[image, row].cpu().numpy()

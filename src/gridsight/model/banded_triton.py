@@ -5,6 +5,7 @@ See `banded.py`. A program keeps its part of the matrix on the chip, and walks t
 
 # mypy: allow-untyped-defs
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -175,17 +176,19 @@ def suits(device: torch.device) -> bool:
     return device.type == "cpu" or torch.cuda.get_device_capability(device) == HOPPER
 
 
-def convolve(layer: padding.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
-    """As `convolve_plain`, which serves for the layers that these kernels would not speed up."""
+def convolve(
+    layer: padding.Conv2d, x: Tensor, weight: Tensor, otherwise: Callable[..., Tensor] = convolve_plain
+) -> Tensor:
+    """As `convolve_plain`. `otherwise` serves for the layers that these kernels would not speed up."""
     (outputs, inputs, kernel, _), kind = weight.shape, x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     if inputs > MOST_INPUTS or kernel == 1 or layer.groups > 1 or dtype.itemsize > 2:
-        return convolve_plain(layer, x, weight)
+        return otherwise(layer, x, weight)
     amounts = setting_amounts(layer.padding, layer.windows(), x.shape[2:])
     axes = zip(layer.windows(), x.shape[2:], amounts.pads, strict=True)
     size = [window.output(side, pads) for window, side, pads in axes]
     about = Layer(inputs, outputs, kernel, layer.stride[0], amounts.before)
     bands = [choose_band(about, backward) for backward in (False, True)[: 1 + x.requires_grad]]
     if None in bands or x.shape[3] * inputs % banded.VECTOR or size[1] * outputs % banded.VECTOR:
-        return convolve_plain(layer, x, weight)
+        return otherwise(layer, x, weight)
     return _Banded.apply(_dense(x.to(dtype)), weight, bands, (len(x), outputs, *size))

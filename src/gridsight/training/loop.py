@@ -12,6 +12,7 @@ from torch import Tensor
 from gridsight import console
 from gridsight.data.loader import Batch, Loader
 from gridsight.errors import GridsightError
+from gridsight.inference.torch_engine import TorchEngine
 from gridsight.model import Detector
 from gridsight.training.cluster import Cluster
 from gridsight.training.epoch_log import HEADING, epoch_line, epoch_row
@@ -153,8 +154,9 @@ class Loop:
 
     def validate(self, network: Detector) -> tuple[np.ndarray, Metrics]:
         """Each process detects on its share of the images, and the leader scores them all."""
+        fold = self.cluster.device.type == "cpu"  # elsewhere, adding a bias costs what batch norm does
         self.validator.keep_pixels()  # they must not lie in lent memory
         with self.step.lending_memory():
-            share = self.validator.detect(network)
+            share = self.validator.run(TorchEngine(network, fold=fold, survivors=self.step.kernels.survivors))
         detections = np.concatenate(self.cluster.gather(share))
         return detections, self.cluster.from_leader(lambda: self.validator.score(detections))

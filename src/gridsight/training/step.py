@@ -124,6 +124,7 @@ class Step:
         terms, _ = self.kernels.loss(objectness, logits, positives, self.loss_settings, self.balance, counts)
         total = terms.sum() * (len(images) * self.scale)
         gradients = torch.autograd.grad(total, self._parameters, materialize_grads=True)
+        self.kernels.join_gradients()
         # One gradient laid out unlike its weight, as the block stem's is, would cost a launch for each.
         torch._foreach_copy_(
             self._gradients,

@@ -23,8 +23,6 @@ from gridsight.validation.scoring import Scorer
 if TYPE_CHECKING:
     import torch
 
-    from gridsight.model import Detector
-
 CPU_BATCH_PIXELS = 2**19  # a larger batch falls out of the cache, and takes longer an image
 
 
@@ -70,23 +68,18 @@ class Validator:
         self._keeps = needed <= keep_bytes
         self._kept: list[Any] | None = None
 
-    def detect(self, network: "Detector", half: bool = False) -> np.ndarray:
-        """float32 `[D, 7]` for this shard: image index, corners in original pixels, score, class."""
-        from gridsight.inference.torch_engine import TorchEngine
-
-        return self.run(TorchEngine(network, half))
-
     def run(self, engine: Engine, show_progress: bool = False) -> np.ndarray:
-        """As `detect`, for any runtime."""
+        """float32 `[D, 7]` for this shard: image index, corners in original pixels, score, class."""
         found = {}
         with progress("Validating", len(self._share), show_progress) as advance:
             for batch, pixels in zip(self._batches, self._pixels(), strict=True):
                 for index, rows in zip(batch, engine.detect(pixels, self._suppression), strict=True):
-                    found[index] = np.insert(self._letterboxes[index].restore(rows), 0, index, axis=1)
+                    found[index] = self._letterboxes[index].restore(rows)
                 advance(len(batch))
-        detections = np.concatenate(
-            [np.zeros((0, 7), np.float32), *(found[index] for index in sorted(found))]
-        )
+        order = sorted(found)
+        owners = np.repeat(np.array(order, np.float32), [len(found[index]) for index in order])
+        boxes = np.concatenate([np.zeros((0, 6), np.float32), *map(found.__getitem__, order)])
+        detections = np.column_stack((owners, boxes))
         if self._single_class:
             detections[:, 6] = 0
         return detections
