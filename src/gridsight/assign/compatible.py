@@ -29,7 +29,7 @@ def build_targets(
         anchors: `[levels, A, 2]`, width and height in cells of their own level.
         anchor_t: an anchor fits when neither side differs from the label's by this factor or more.
         nearest: give a label that fits nothing its nearest anchor. YOLOv5 does not.
-        kernels: "triton" gives the same rows from one GPU kernel; see docs/kernels.md.
+        kernels: on a GPU, one Triton kernel gives the rows, unless this is "plain"; see docs/kernels.md.
 
     Returns:
         `(tcls, tbox, indices, anch)`, each with an entry per level: classes `[n]`; boxes `[n, 4]` in cells,

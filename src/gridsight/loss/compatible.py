@@ -22,8 +22,8 @@ class ComputeLoss:
 
     It reads `model.hyp` and the anchors of the head, `model.model[-1]`, at every call. With `autobalance`,
     each level's objectness weight drifts towards the inverse of its loss. With `nearest`, a label that
-    fits no anchor takes the nearest one, which YOLOv5 does not do. `kernels="triton"` computes the same with
-    fused GPU kernels; see docs/kernels.md.
+    fits no anchor takes the nearest one, which YOLOv5 does not do. On a GPU it uses Triton kernels, unless
+    `kernels` is "plain"; see docs/kernels.md.
     """
 
     def __init__(
