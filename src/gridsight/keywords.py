@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from gridsight.errors import InputError
 
 FULL_NAMES = {"img": "imgsz", "batch": "batch_size", "conf": "conf_thres", "iou": "iou_thres"}
 
-Result = TypeVar("Result")
 
-
-def short_names(function: Callable[..., Result]) -> Callable[..., Result]:
+def short_names[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Let `function` take `img=` for `imgsz=`, and likewise `batch=`, `conf=` and `iou=`."""
 
     @wraps(function)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -20,8 +20,6 @@ MAX_HEADER_BYTES = 64 * 2**20
 HEADER_KEY = "gridsight"
 TRAINING_PREFIX = "training/"
 
-AnyDetector = TypeVar("AnyDetector", bound=Detector)
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -35,7 +33,7 @@ class Checkpoint:
     training: dict[str, Any] | None = None
     training_tensors: dict[str, Tensor] = field(default_factory=dict)
 
-    def build(self, kind: type[AnyDetector], source: str | Path = "the checkpoint") -> AnyDetector:
+    def build[Kind: Detector](self, kind: type[Kind], source: str | Path = "the checkpoint") -> Kind:
         """The network on these very tensors, in evaluation mode, as `Detector` or a subclass of it."""
         blocks = skeleton(self.spec)
         require_shapes(self.spec, blocks, self.weights, Path(source))

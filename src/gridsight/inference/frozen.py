@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,6 @@ from gridsight.loss.terms import decode_box
 from gridsight.model import Head
 from gridsight.model.blocks import Conv
 
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
 # From here on, a 3x3 convolution repays the second that compiling `gridsight.model.cpu` takes.
 WINOGRAD_MULTIPLICATIONS = 3 * 10**8
 
@@ -71,7 +69,7 @@ def freeze(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     return frozen
 
 
-def _shallow_copy(module: AnyModule) -> AnyModule:
+def _shallow_copy[AnyModule: nn.Module](module: AnyModule) -> AnyModule:
     """A module with the same tensors and children, any of which can be replaced without touching `module`."""
     clone = copy.copy(module)
     clone._modules, clone._parameters = dict(module._modules), dict(module._parameters)

@@ -86,7 +86,7 @@ class OnnxModel(Predicting):
     def _run(self, session: Session, images: np.ndarray) -> np.ndarray:
         step, results = self._fixed_batch or len(images), []
         for start in range(0, len(images), step):
-            part = images[start : start + step].astype(self._dtype, copy=False)
+            part: np.ndarray = images[start : start + step].astype(self._dtype, copy=False)
             filled = part if len(part) == step else np.resize(part, (step, *part.shape[1:]))
             results.append(session.run(filled)[0][: len(part)].astype(np.float32, copy=False))
         return results[0] if len(results) == 1 else np.concatenate(results)

@@ -6,12 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import repeat
-from typing import TypeVar
 
 from gridsight.padding.amounts import whole_number
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
@@ -25,9 +21,9 @@ def helper_threads(on_gpu: bool, workers: int | None = None) -> int:
     return min(max(usable_cores() // (1 if on_gpu else 4), 1), 16)
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """As `map`, with up to `ahead` results being prepared in threads while the caller uses one."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
@@ -42,7 +38,7 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def read_ahead(items: Generator[Item, None, None], ahead: int) -> Generator[Item, None, None]:
+def read_ahead[Item](items: Generator[Item], ahead: int) -> Generator[Item]:
     """The same items, none of them None, taken from the generator by another thread."""
     taken = map_ahead(lambda _: next(items, None), repeat(None), 1, ahead)
     with closing(items), closing(taken):

@@ -95,7 +95,7 @@ def _score_positives(
     while start < channels:
         channel = start + tl.arange(0, CLASS_BLOCK)[None, :]
         # Channel 4 is objectness, and one class leaves nothing to tell apart.
-        counted = real[:, None] & (channel > 4) & (channel < channels) & (channels > 6)
+        counted = real[:, None] & (channel > 4) & (channel < tl.where(channels > 6, channels, 0))
         logit = tl.load(source[:, None] + channel * step, counted, 0.0).to(tl.float32)
         target = tl.where(channel == own_channel, 1 - wrong, wrong)
         loss, by_logit = cross_entropy(logit, target, positive_weight, focal_gamma)

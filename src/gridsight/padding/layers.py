@@ -89,6 +89,10 @@ class _Conv(Sliding, nn.modules.conv._ConvNd):
         if type(self.padding[0]) is int:  # code that is written for torch.nn's layers reads this
             self._reversed_padding_repeated_twice = Padding.evenly(self.padding).torch
 
+    def reset_parameters(self) -> None:
+        if not self.weight.is_meta:  # there is nothing to fill, and torch would import SymPy to find that out
+            super().reset_parameters()
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         own = self.padding
         if self.padding_mode != "zeros":

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
@@ -15,8 +15,6 @@ from torch import Tensor
 from gridsight.console import say
 from gridsight.devices import select_devices
 from gridsight.errors import GridsightError, InputError
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -41,14 +39,14 @@ class Cluster:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every process's `value`, in order of rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def from_leader(self, work: Callable[[], Value]) -> Value:
+    def from_leader[Value](self, work: Callable[[], Value]) -> Value:
         """Do `work` in the leader alone, and give every process its result or its error."""
         if self.size == 1:
             return work()

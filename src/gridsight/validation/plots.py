@@ -70,7 +70,7 @@ def save_confusion(counts: np.ndarray, names: Sequence[str], confidence: float, 
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     size = 10 if len(titles) <= 12 else 7
-    for row, column in np.argwhere(counts[chosen]):
+    for row, column in np.argwhere(counts[chosen]).tolist():
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(
             column, row, str(counts[chosen][row, column]), ha="center", va="center", color=colour, size=size

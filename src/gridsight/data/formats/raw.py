@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import TypeVar
 
 import numpy as np
 
@@ -68,12 +67,11 @@ class RawDataset:
     findings: list[Finding] = field(default_factory=list)
 
 
-Result = TypeVar("Result")
 FILES_PER_ROUND = 1024
 _THREADS = 16
 
 
-def read_each(
+def read_each[Result](
     read: Callable[[str], Result], paths: Sequence[str], title: str
 ) -> Iterator[Result | FileError | None]:
     """`read(path)`, or the error it raised, for each path in order; None for an empty path.

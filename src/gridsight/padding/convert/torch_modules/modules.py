@@ -1,7 +1,7 @@
 """Which modules are taken whole, and copying a model or its state."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,8 +12,6 @@ from gridsight.padding.layers import Sliding
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def why_sealed(module: nn.Module) -> str | None:
@@ -64,7 +62,7 @@ def inside_leaves(model: nn.Module, path: str = "") -> list[tuple[str, nn.Module
     return found
 
 
-def private_copy(model: Module) -> Module:
+def private_copy[Module: nn.Module](model: Module) -> Module:
     # weight_norm, spectral_norm and pruning leave computed tensors behind, which deepcopy refuses.
     computed = (value for module in model.modules() for value in vars(module).values())
     memo = {id(t): t.detach().clone() for t in computed if isinstance(t, torch.Tensor) and not t.is_leaf}
@@ -92,7 +90,7 @@ def skeleton(model: nn.Module, dropped: set[int], done: dict[int, nn.Module] | N
     return done[id(model)]
 
 
-def with_state(module: Module, source: nn.Module) -> Module:
+def with_state[Module: nn.Module](module: Module, source: nn.Module) -> Module:
     """`module`, given the submodules, state and plain attributes of `source`."""
     own = {name: value for name, value in vars(module).items() if name not in vars(nn.Module())}
     vars(module).update(vars(source) | own)
