@@ -35,7 +35,7 @@ def test_the_kernels_equal_their_twins_in_the_interpreter():
 
 @needs_triton
 def test_the_kernels_compile_for_an_h100_without_spills_and_with_wide_loads():
-    table = python("-m", "benchmarks.gpu_compile", TRITON_INTERPRET="0")
+    table = python("-W", "error::UserWarning", "-m", "benchmarks.gpu_compile", TRITON_INTERPRET="0")
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
     assert len({name for name, *_ in rows}) == 19
     assert len(rows) <= 33, "a size or a stride has become a reason to compile"

@@ -15,6 +15,8 @@ from gridsight.errors import InputError
 
 KERNELS = ("auto", "plain", "triton")
 OLDEST_GPU = (8, 0)  # the compute capability that Triton supports
+# A launch's option to round a product and a sum once. Triton warns unless told, as its default is changing.
+FUSED = {"enable_fp_fusion": True}
 
 
 def wants_triton(request: str, device: torch.device) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gridsight.data import images
 from gridsight.data.augmentation import Plan
 from gridsight.data.rendering import Pictures, upload
-from gridsight.using_triton import blocks, unspecialised
+from gridsight.using_triton import FUSED, blocks, unspecialised
 
 PIXELS_A_PROGRAM, WARPS = 512, 4
 GREY = tl.constexpr(float(images.GREY))
@@ -128,5 +128,6 @@ def render_triton(
         float(plan.canvas),
         PIXELS_A_PROGRAM,
         num_warps=WARPS,
+        **FUSED,
     )
     return out.permute(0, 3, 1, 2)

@@ -19,7 +19,7 @@ from gridsight.assign import Positives
 from gridsight.errors import InputError
 from gridsight.loss.criterion import LossSettings
 from gridsight.loss.terms_triton import complete_iou, cross_entropy
-from gridsight.using_triton import blocks, device_table, unspecialised
+from gridsight.using_triton import FUSED, blocks, device_table, unspecialised
 
 ROW_BLOCK, CLASS_BLOCK, BLOCK = tl.constexpr(128), tl.constexpr(16), tl.constexpr(1024)
 # A level's row of `layout`: its first cell among all levels', its count of cells, A, H, W and its strides.
@@ -236,15 +236,15 @@ class _Loss(torch.autograd.Function):
                 levels, layout, logits, positives.image, positives.anchor, positives.row, positives.column,
                 positives.cls, positives.box, positives.anchor_size, positives.real, per_level, channels,
                 settings.label_smoothing / 2, float(settings.cls_pw), gamma, cells, quality, slopes, row_sums,
-                num_warps=8,
+                num_warps=8, **FUSED,
             )  # fmt: skip
             _score_cells[(cell_blocks, count)](
-                levels, layout, float(settings.obj_pw), gamma, quality, cell_slopes, cell_sums
+                levels, layout, float(settings.obj_pw), gamma, quality, cell_slopes, cell_sums, **FUSED
             )
             _weigh[(1,)](
                 row_sums, row_blocks, cell_sums, cell_blocks, layout, count, max(channels - 5, 1), counts,
                 balance, float(settings.box), float(settings.obj), float(settings.cls),
-                terms, obj_by_level, weights,
+                terms, obj_by_level, weights, **FUSED,
             )  # fmt: skip
         ctx.layout = layout  # not saved with the rest, as it may have been made in inference mode
         ctx.save_for_backward(weights, slopes, cell_slopes, cells)
@@ -269,7 +269,7 @@ class _Loss(torch.autograd.Function):
             objectness = gradient = torch.empty_like(cell_slopes, dtype=ctx.dtype)
         _scale_slopes[(blocks(max(per_level * channels, *ctx.cell_counts), BLOCK.value), len(weights))](
             given, given.stride(0), weights, ctx.layout, row_slopes, rows, per_level, channels,
-            cell_slopes, objectness, objectness.stride(0),
+            cell_slopes, objectness, objectness.stride(0), **FUSED,
         )  # fmt: skip
         if whole:
             gradient.index_add_(0, cells, rows)

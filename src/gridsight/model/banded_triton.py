@@ -20,7 +20,7 @@ from gridsight.model import banded
 from gridsight.model.banded import SLAB, Band, Layer, Patch, choose_band, weight_numbers
 from gridsight.model.fused import convolve_plain
 from gridsight.padding.routes import setting_amounts
-from gridsight.using_triton import blocks, device_table, multiprocessors
+from gridsight.using_triton import FUSED, blocks, device_table, multiprocessors
 
 VECTOR, SIDE = tl.constexpr(banded.VECTOR), tl.constexpr(8)
 HOPPER = (9, 0)
@@ -135,7 +135,7 @@ def _apply(band: Band, source: Tensor, weight: Tensor, shape: tuple[int, ...]) -
     arguments, (read, written) = _arguments(band, source, target), band.shape
     warps, stages, resident = MULTIPLYING[read]
     grid = (written // SLAB, _shares(arguments[-1], written // SLAB, resident, source.device))
-    _multiply[grid](matrix, *arguments, read, SLAB, num_warps=warps, num_stages=stages)
+    _multiply[grid](matrix, *arguments, read, SLAB, num_warps=warps, num_stages=stages, **FUSED)
     return target
 
 
@@ -145,7 +145,7 @@ def _weight_gradient(band: Band, x: Tensor, given: Tensor) -> Tensor:
     shares = _shares(arguments[-1], slabs[0] * slabs[1], resident, x.device)
     partial = x.new_empty((shares, slabs[0] * SLAB * slabs[1] * CORRELATED_VALUES), dtype=torch.float32)
     _correlate[(*slabs, shares)](
-        partial, *arguments, CORRELATED_VALUES, SLAB, num_warps=warps, num_stages=stages
+        partial, *arguments, CORRELATED_VALUES, SLAB, num_warps=warps, num_stages=stages, **FUSED
     )
     return partial.sum(0).take(_folding(band, x.device)).sum(4).permute(0, 3, 1, 2)
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gridsight.model.fused import STEM_CHANNELS
-from gridsight.using_triton import blocks
+from gridsight.using_triton import FUSED, blocks
 
 BLOCKS_A_PROGRAM = 256
 
@@ -28,6 +28,12 @@ def to_blocks(images: Tensor) -> Tensor:
     out = images.new_empty(batch, height // 2, width // 2, STEM_CHANNELS)
     count = out.numel() // STEM_CHANNELS
     _rearrange[(blocks(count, BLOCKS_A_PROGRAM),)](
-        images.permute(0, 2, 3, 1).contiguous(), out, count, width // 2, BLOCKS_A_PROGRAM, STEM_CHANNELS
+        images.permute(0, 2, 3, 1).contiguous(),
+        out,
+        count,
+        width // 2,
+        BLOCKS_A_PROGRAM,
+        STEM_CHANNELS,
+        **FUSED,
     )
     return out.permute(0, 3, 1, 2)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gridsight.model.norm_silu import NormKernels
-from gridsight.using_triton import blocks, unspecialised
+from gridsight.using_triton import FUSED, blocks, unspecialised
 
 TILE, WARPS = 2048, 4  # two 16-byte loads of half precision for each thread
 SUMMING_PROGRAMS = 1024  # at most; about what a large GPU runs at once
@@ -181,7 +181,7 @@ def _tiling(x: Tensor) -> tuple[dict[str, int], int, int, int]:
     width = min(max(channels & -channels, 16), 64)  # the widest of three that leaves no lanes idle
     across, down = blocks(channels, width), blocks(rows, TILE // width)
     shared = {"rows": rows, "channels": channels, "HEIGHT": TILE // width, "WIDTH": width, "num_warps": WARPS}
-    return shared, across, down, min(down, max(SUMMING_PROGRAMS // across, 1))
+    return shared | FUSED, across, down, min(down, max(SUMMING_PROGRAMS // across, 1))
 
 
 def forward(x: Tensor, shortcut: Tensor | None, out: Tensor, *norm: Any) -> Tensor:
@@ -191,7 +191,7 @@ def forward(x: Tensor, shortcut: Tensor | None, out: Tensor, *norm: Any) -> Tens
     statistics = partial.new_empty(4, channels)
     _sum_moments[(across * parts,)](x, x.stride(0), partial, parts, **shared)
     _settle_statistics[(blocks(channels, SETTLED_AT_ONCE.value),)](
-        x, partial, parts, rows, channels, *norm, statistics, SUMMING_PROGRAMS
+        x, partial, parts, rows, channels, *norm, statistics, SUMMING_PROGRAMS, **FUSED
     )
     activate(x, shortcut, out, statistics)
     return statistics
@@ -211,7 +211,7 @@ def backward(x: Tensor, out_gradient: Tensor, x_gradient: Tensor, statistics: Te
     inputs = (x, x.stride(0), out_gradient, out_gradient.stride(0))
     _sum_gradients[(across * parts,)](*inputs, statistics, partial, parts, **shared)
     _settle_gradients[(blocks(channels, SETTLED_AT_ONCE.value),)](
-        partial, parts, rows, channels, statistics, settled, SUMMING_PROGRAMS
+        partial, parts, rows, channels, statistics, settled, SUMMING_PROGRAMS, **FUSED
     )
     _spread[(across * down,)](*inputs, x_gradient, x_gradient.stride(0), statistics, settled, **shared)
     return settled[:2]

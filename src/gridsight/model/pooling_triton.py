@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gridsight.model.blocks import SPPF
 from gridsight.model.norm_silu import as_rows, empty_map
-from gridsight.using_triton import blocks
+from gridsight.using_triton import FUSED, blocks
 
 PIXELS, CHANNELS = tl.constexpr(16), tl.constexpr(64)  # a program's
 SIZES = ["pixels", "height", "width"]
@@ -86,7 +86,7 @@ def _launch(kernel: Any, like: Tensor, *arguments: Any, **constants: Any) -> Non
     images, channels, height, width = like.shape
     pixels = images * height * width
     grid = blocks(pixels, PIXELS.value), blocks(channels, CHANNELS.value)
-    kernel[grid](*arguments, pixels, height, width, channels, **constants, num_stages=1)
+    kernel[grid](*arguments, pixels, height, width, channels, **constants, num_stages=1, **FUSED)
 
 
 class _PoolAndJoin(torch.autograd.Function):
