@@ -34,10 +34,11 @@ class Graphs:
     """
 
     def __init__(self) -> None:
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.MemPool()
+        self._stream = torch.cuda.Stream()
         self._seen: set[Key] = set()
         self._captured: dict[Key, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
         self._places: dict[tuple[Function, int], Tensor] = {}  # of the inputs, whatever their shapes
+        self._pool = torch.cuda.MemPool()  # last, so that it is freed after the graphs that use it
 
     def wrap(self, function: Function) -> Function:
         return partial(self._call, function)
