@@ -57,6 +57,7 @@ def assemble(
         rank=cluster.rank,
         processes=cluster.size,
     )
+    batches_per_epoch = len(batching.bounds(len(split))) - 1
     data_record = describe_data(dataset) if cluster.leads else {}
 
     if resumed:
@@ -65,7 +66,7 @@ def assemble(
             progress.step = 0  # the epoch's batches are other ones now
         model = resumed.checkpoint.build(Detector, resumed.folder)
     else:
-        recipe, progress = choose_recipe(settings, len(batching.bounds(len(split))) - 1), Progress()
+        recipe, progress = choose_recipe(settings, batches_per_epoch), Progress()
         sides = label_sizes(split, settings.imgsz)
         model = starting_model(spec, dataset.names, source, sides, settings, recipe, cluster.say)
     head = model.head
@@ -82,7 +83,7 @@ def assemble(
     if recipe.hyp.get("copy_paste"):
         cluster.say("copy_paste has no effect: it needs outlines, and training reads boxes.")
     prepare_for_training(model, settings, recipe, cluster.size)
-    step = Step(model, settings, recipe, kernels, cluster)
+    step = Step(model, settings, recipe, kernels, cluster, settings.epochs * batches_per_epoch)
 
     cluster.say(
         f"Training {sum(p.numel() for p in model.parameters()):,} weights on {cluster.device}"

@@ -28,6 +28,7 @@ from gridsight.training.settings import Settings
 
 # Float16 gradients are scaled up: by half as much after an overflow, and twice as much in 2,000 steps.
 FIRST_SCALE, MAX_SCALE, SCALE_GROWTH = 2.0**10, 2.0**16, 2 ** (1 / 2000)
+STEPS_THAT_REPAY_A_SEARCH = 5000  # cuDNN takes about 3 s to time its algorithms for each shape of batch
 
 
 @contextmanager
@@ -43,8 +44,15 @@ class Step:
     """Owns the model's weights while it trains."""
 
     def __init__(
-        self, model: Detector, settings: Settings, recipe: Recipe, kernels: Kernels, cluster: Cluster
+        self,
+        model: Detector,
+        settings: Settings,
+        recipe: Recipe,
+        kernels: Kernels,
+        cluster: Cluster,
+        steps: int = 0,
     ) -> None:
+        """`steps` is the length of the run, in batches."""
         device = cluster.device
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.recipe, self.kernels, self.cluster = recipe, kernels, cluster
@@ -70,9 +78,10 @@ class Step:
 
         stages: list[Callable[..., None]] = [self._propose, self._accept, self.optimizer.update]
         # A graph cannot hold ever-changing shapes, and we keep exchanges between processes out of it.
-        self._fixed_shapes = not (settings.rect or settings.multi_scale)
+        fixed_shapes = not (settings.rect or settings.multi_scale)
+        self._searching = fixed_shapes and steps >= STEPS_THAT_REPAY_A_SEARCH
         self.lending_memory: Callable[[], AbstractContextManager[None]] = nullcontext
-        if device.type == "cuda" and self._fixed_shapes and not synchronised:
+        if device.type == "cuda" and fixed_shapes and not synchronised:
             graphs = Graphs()
             stages, self.lending_memory = list(map(graphs.wrap, stages)), graphs.lending_memory
         self._stages = stages
@@ -84,8 +93,7 @@ class Step:
         if the batch gave anything non-finite; it has then changed nothing.
         """
         propose, accept, update = self._stages
-        # Letting cuDNN time its algorithms pays only for shapes that keep coming.
-        with _searching_algorithms(self._fixed_shapes):
+        with _searching_algorithms(self._searching):
             self._propose_together(propose, batch)
         accept()
         if rates is not None:
