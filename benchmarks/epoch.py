@@ -73,7 +73,7 @@ def run(bench):
 
 
 def _our_epochs(bench, options):
-    bench.gridsight("train", *flags(options | {"epochs": 4, "name": "ours", "exist_ok": True}))
+    bench.gridsight("train", *flags(options | {"epochs": 4, "name": "epochs", "exist_ok": True}))
     images = len(list((options["data"].parent / "images/train").iterdir()))
-    with (options["project"] / "ours/results.csv").open() as file:
+    with (options["project"] / "epochs/results.csv").open() as file:
         return [images / float(row["x/images_per_second"]) for row in csv.DictReader(file)][1:]
