@@ -22,10 +22,12 @@ SECONDS_IN_ALL = 465
 STAGES = (
     ("gpu_kernels", "tests", (), 150),
     ("gpu_kernels", "kernels", (), 60),
+    ("gpu_runs", "training", ("n", "triton"), 90),
+    ("gpu_runs", "bccd", ("triton",), 130),
+    ("gpu_runs", "training", ("s", "triton"), 80),
     ("gpu_runs", "training", ("n", "auto"), 90),
-    ("gpu_runs", "bccd", (), 130),
+    ("gpu_runs", "bccd", ("auto",), 130),
     ("gpu_runs", "training", ("s", "auto"), 80),
-    ("gpu_runs", "training", ("n", "plain"), 80),
     ("gpu_runs", "inference", (), 60),
 )
 

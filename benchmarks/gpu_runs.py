@@ -29,8 +29,8 @@ from gridsight.training.schedule import Schedule
 from gridsight.training.settings import Settings
 from gridsight.training.step import Step
 
-RATES = {("n", "auto"): 4000, ("s", "auto"): 2200}  # images a second
-GIGABYTES = {("n", "auto"): 3.5}
+RATES = {"n": 4000, "s": 2200}  # images a second
+GIGABYTES = {"n": 3.5}
 TINY_NETWORK = {
     "nc": 80,
     "anchors": [[6, 6, 12, 12]],
@@ -59,16 +59,15 @@ def training(args, size, kernels):
     what = f"yolov5{size}, `--kernels {kernels}`"
     batch, side = (2, 32) if args.tiny else (64, 640)
     options = {"cfg": _network(args, size), "imgsz": side, "batch_size": batch, "data": str(_synthetic(args))}
-    # In the interpreter, "auto" would mean the CPU's kernels.
-    options["kernels"] = "triton" if args.tiny and kernels == "auto" else kernels
-    device, case = select_device(args.device), (size, kernels)
+    options["kernels"] = kernels
+    device = select_device(args.device)
 
     def rates(**more):
         run = gridsight.train(epochs=3, device=args.device, project=args.scratch / "runs", **options, **more)
         return [row["x/images_per_second"] for row in run.history]
 
     first, *_, resident = rates()
-    yield Figure(f"{what}: training, augmentation included", resident, "images/s", RATES.get(case))
+    yield Figure(f"{what}: training, augmentation included", resident, "images/s", RATES[size])
     yield Figure(
         f"{what}: the first epoch's extra time", (4 if args.tiny else 4096) * (1 / first - 1 / resident), "s"
     )
@@ -76,8 +75,8 @@ def training(args, size, kernels):
         # Reserved memory, since a graph's own is not counted as allocated.
         peak = (torch.cuda.max_memory_reserved(device) - _stored_bytes(options["data"])) / 1e9
         memory = f"{what}: peak memory reserved, validation included, stored images aside"
-        yield Figure(memory, peak, "GB", at_most=GIGABYTES.get(case))
-    if case == ("n", "auto"):
+        yield Figure(memory, peak, "GB", at_most=GIGABYTES.get(size))
+    if (size, kernels) == ("n", "auto"):
         streamed = rates(cache="disk", noplots=True)[-1]
         yield Figure(f"{what}: streamed, over resident", streamed / resident, at_least=0.5)
     gc.collect()  # those runs' graphs
@@ -134,8 +133,8 @@ def _gridsight(args, *words, env=None):
     )
 
 
-def bccd(args):
-    what = "BCCD, 640 px, batch 16, 100 epochs"
+def bccd(args, kernels):
+    what = f"BCCD, 640 px, batch 16, 100 epochs, `--kernels {kernels}`"
     if args.tiny:
         data, words = _synthetic(args), ["--cfg", _network(args, "n"), "--img", 32, "--epochs", 1]
     else:
@@ -144,11 +143,13 @@ def bccd(args):
     if not data.exists():
         yield Figure(what, f"left out: there is no {data}")
         return
+    words += ["--kernels", kernels]
     caches = {
-        name: str(args.scratch / name) for name in ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "GRIDSIGHT_CACHE")
+        name: str(args.scratch / kernels / name)
+        for name in ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "GRIDSIGHT_CACHE")
     }
-    for seed, (cache, seconds) in enumerate((("cold", 40), ("warm", 20), ("warm", 20))):
-        name = f"seed{seed}"
+    for seed, (cache, seconds) in enumerate((("cold", 40), ("warm", 20))):
+        name = f"{kernels}-{seed}"
         run = _gridsight(
             args, "train", "--data", data, *words, "--batch", 16, "--seed", seed, "--name", name, env=caches
         )

@@ -41,7 +41,7 @@ def our_steps(size, batch, classes, device):
         for number in range(count):
             step(batch, None if (number + 1) % count else rates)
 
-    for _ in range(2 if device.type == "cuda" else 0):  # captures every graph
+    for _ in range(3 if device.type == "cuda" else 0):  # captures every graph
         steps()
     return steps, count
 

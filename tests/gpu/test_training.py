@@ -51,7 +51,7 @@ def test_a_triton_step_equals_a_plain_one(device):
     assert (ours[2] - theirs[2]).norm() < tolerance * theirs[2].norm()
 
 
-@pytest.mark.parametrize("kernels", ["plain", TRITON])
+@pytest.mark.parametrize("kernels", ["plain", "auto", TRITON])
 @pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "Muon"])
 def test_replayed_steps_equal_eager_ones(gpu, kernels, optimizer):
     # The label slots grow once, which captures a second graph; then the first is replayed again.
@@ -64,7 +64,7 @@ def test_replayed_steps_equal_eager_ones(gpu, kernels, optimizer):
     assert (replayed[2] - eager[2]).norm() < (0.05 if optimizer == "SGD" else 0.25) * eager[2].norm()
 
 
-@pytest.mark.parametrize("kernels", ["plain", TRITON])
+@pytest.mark.parametrize("kernels", ["plain", "auto", TRITON])
 def test_a_replay_never_waits_and_keeps_a_nan_from_the_weights(gpu, kernels):
     *given, spoiled = batches(gpu, [16] * 5)
     step, _, _ = train_on(given, kernels, YOLOV5, gpu)
@@ -84,23 +84,12 @@ def test_gradients_from_the_side_stream_equal_eager_ones(gpu):
     settings, kernels = replace(YOLOV5, imgsz=320, batch_size=16), choose_kernels("triton", gpu)
     step = Step(Detector(load_spec("n")), settings, choose_recipe(settings, 10), kernels, Cluster(gpu))
     gradients = []
-    for _ in range(4):  # the first is eager
+    for _ in range(5):  # the first two are eager
         step(batch, None)
         gradients.append(step.weights.views(step.optimizer.gradient.clone()))
         step.optimizer.gradient.zero_()
     for name, eager in gradients[0].items():
         assert max((each[name] - eager).norm() for each in gradients[1:]) <= 0.1 * eager.norm(), name
-
-
-def test_work_in_lent_memory_takes_no_more_and_spoils_no_replay(gpu):
-    given = batches(gpu, [16] * 6)
-    (step, _, _), (_, expected, _) = (train_on(some, "auto", YOLOV5, gpu) for some in (given[:5], given))
-    reserved = torch.cuda.memory_reserved()
-    with step.lending_memory():
-        scribbles = [torch.full((2**14,), torch.nan, device=gpu) for _ in range(8)]
-        assert torch.cuda.memory_reserved() == reserved
-        del scribbles
-    torch.testing.assert_close(step(given[5], None), expected[5], rtol=0.02, atol=0)
 
 
 def test_features_stay_in_half_precision(gpu):
@@ -110,7 +99,7 @@ def test_features_stay_in_half_precision(gpu):
         assert upsample(torch.rand(1, 128, 2, 2, device=gpu).half()).dtype == torch.float16
 
 
-@pytest.mark.parametrize("kernels", ["plain", TRITON])
+@pytest.mark.parametrize("kernels", ["plain", "auto", TRITON])
 @pytest.mark.parametrize(
     "options", [{}, {"cache": "disk", "multi_scale": True}], ids=["resident", "streamed"]
 )

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-# An output of this size is not kept for the backward pass, but made again. A few such maps are a fifth of a
-# step's memory, and making them again takes 3% of its time.
+# An output of this size is not kept for the backward pass, but made again. A few such maps are much of a
+# step's memory, and each takes one elementwise pass to make.
 REMADE_BYTES = 2**26
 
 

@@ -15,7 +15,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gridsight.model.norm_silu import NormKernels
 from gridsight.using_triton import FUSED, blocks, unspecialised
 
 TILE, WARPS = 2048, 4  # two 16-byte loads of half precision for each thread
@@ -215,7 +214,3 @@ def backward(x: Tensor, out_gradient: Tensor, x_gradient: Tensor, statistics: Te
     )
     _spread[(across * down,)](*inputs, x_gradient, x_gradient.stride(0), statistics, settled, **shared)
     return settled[:2]
-
-
-def kernels() -> NormKernels:
-    return NormKernels(forward, backward, activate)

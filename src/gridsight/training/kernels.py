@@ -1,7 +1,7 @@
 """Choosing between the fast kernels and their plain twins."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from gridsight.data.rendering import render_opencv, render_plain
 from gridsight.inference.batched_suppression import Survivors, best_survivors
 from gridsight.loss import detection_loss
 from gridsight.model.fused import BlockKernels, convolve_plain, to_blocks
+from gridsight.model.norm_silu import NormKernels
 from gridsight.model.side_stream import SideStream
 from gridsight.using_triton import wants_triton
 
@@ -44,7 +45,8 @@ class Kernels:
 def choose_kernels(request: str, device: torch.device) -> Kernels:
     """Read `--kernels`."""
     if wants_triton(request, device):
-        return _triton_kernels(device)
+        proven = _proven_triton_kernels(device)
+        return proven if request == "auto" else _with_unproven_kernels(proven, device)
     if request == "plain":
         return Kernels()
     if device.type == "cpu":
@@ -56,27 +58,39 @@ def choose_kernels(request: str, device: torch.device) -> Kernels:
     return Kernels(blocks=BlockKernels(image_blocks=to_blocks if device.type == "cuda" else None))
 
 
-def _triton_kernels(device: torch.device) -> Kernels:
+def _proven_triton_kernels(device: torch.device) -> Kernels:
+    """Those that have passed their tests on a GPU."""
     from gridsight.assign.matching_triton import assign_triton
     from gridsight.data.rendering_triton import render_triton
-    from gridsight.inference import suppression_triton
     from gridsight.loss.criterion_triton import loss_triton
-    from gridsight.model import banded_triton, fused_triton, norm_silu_triton, pooling_triton
+    from gridsight.model import fused_triton, norm_silu_triton
+
+    norm = NormKernels(norm_silu_triton.forward, norm_silu_triton.backward)
+    return Kernels(
+        render=partial(render_triton, dtype=working_dtype(device)),
+        blocks=BlockKernels(norm, image_blocks=fused_triton.to_blocks),
+        assign=assign_triton,
+        loss=loss_triton,
+    )
+
+
+def _with_unproven_kernels(proven: Kernels, device: torch.device) -> Kernels:
+    """These have only run in the interpreter, so a user has to ask for them."""
+    from gridsight.inference import suppression_triton
+    from gridsight.model import banded_triton, norm_silu_triton, pooling_triton
 
     banded = banded_triton.suits(device)
     side = SideStream(device) if device.type == "cuda" else None
     convolve = side.convolve if side else convolve_plain
-    return Kernels(
-        render=partial(render_triton, dtype=working_dtype(device)),
+    return replace(
+        proven,
         blocks=BlockKernels(
-            norm_silu_triton.kernels(),
+            NormKernels(norm_silu_triton.forward, norm_silu_triton.backward, norm_silu_triton.activate),
             partial(banded_triton.convolve, otherwise=convolve) if banded else convolve,
-            None if banded else fused_triton.to_blocks,
+            None if banded else proven.blocks.image_blocks,
             pooling_triton.add_upsampled,
             pooling_triton.pool_and_join,
         ),
-        assign=assign_triton,
-        loss=loss_triton,
-        join_gradients=side.join if side else Kernels.join_gradients,
+        join_gradients=side.join if side else proven.join_gradients,
         survivors=suppression_triton.best_survivors,
     )

@@ -155,8 +155,6 @@ class Loop:
     def validate(self, network: Detector) -> tuple[np.ndarray, Metrics]:
         """Each process detects on its share of the images, and the leader scores them all."""
         fold = self.cluster.device.type == "cpu"  # elsewhere, adding a bias costs what batch norm does
-        self.validator.keep_pixels()  # they must not lie in lent memory
-        with self.step.lending_memory():
-            share = self.validator.run(TorchEngine(network, fold=fold, survivors=self.step.kernels.survivors))
+        share = self.validator.run(TorchEngine(network, fold=fold, survivors=self.step.kernels.survivors))
         detections = np.concatenate(self.cluster.gather(share))
         return detections, self.cluster.from_leader(lambda: self.validator.score(detections))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -80,10 +80,8 @@ class Step:
         # A graph cannot hold ever-changing shapes, and we keep exchanges between processes out of it.
         fixed_shapes = not (settings.rect or settings.multi_scale)
         self._searching = fixed_shapes and steps >= STEPS_THAT_REPAY_A_SEARCH
-        self.lending_memory: Callable[[], AbstractContextManager[None]] = nullcontext
         if device.type == "cuda" and fixed_shapes and not synchronised:
-            graphs = Graphs()
-            stages, self.lending_memory = list(map(graphs.wrap, stages)), graphs.lending_memory
+            stages = list(map(Graphs().wrap, stages))
         self._stages = stages
 
     def __call__(self, batch: Batch, rates: Rates | None) -> Tensor:
@@ -127,7 +125,8 @@ class Step:
         half = torch.autocast(
             images.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False
         )
-        with half, forgetting_large_maps() if images.is_cuda else nullcontext():
+        forgets = self.kernels.blocks.norm and self.kernels.blocks.norm.activate
+        with half, forgetting_large_maps() if forgets else nullcontext():
             objectness, logits = self.model.head.sparse(self.model.features(images, self.blocks), positives)
         terms, _ = self.kernels.loss(objectness, logits, positives, self.loss_settings, self.balance, counts)
         total = terms.sum() * (len(images) * self.scale)

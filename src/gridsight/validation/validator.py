@@ -84,13 +84,6 @@ class Validator:
             detections[:, 6] = 0
         return detections
 
-    def keep_pixels(self) -> None:
-        """Move the batches to the device now, if they fit and are not there yet."""
-        if self._keeps and self._kept is None and self._batches:
-            import torch
-
-            self._kept = [torch.from_numpy(pixels).to(self._device) for pixels in self._decoded()]
-
     def score(self, detections: np.ndarray) -> Metrics:
         """The figures for all shards' `detections` together, joined in any order."""
         return self._scorer.score(detections)
@@ -124,7 +117,10 @@ class Validator:
 
     def _pixels(self) -> Iterator[Any]:
         """Each batch as uint8 `[B, H, W, 3]`."""
-        self.keep_pixels()
+        if self._keeps and self._kept is None and self._batches:
+            import torch
+
+            self._kept = [torch.from_numpy(pixels).to(self._device) for pixels in self._decoded()]
         return self._decoded() if self._kept is None else iter(self._kept)
 
     def _decoded(self) -> Iterator[np.ndarray]:
