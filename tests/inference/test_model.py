@@ -151,3 +151,10 @@ def test_a_video_is_streamed(model, tmp_path):
     assert [found.frame for found in model.stream(video, vid_stride=2)] == [1, 2, 3]
     with pytest.raises(InputError, match="stream"):
         model.predict(video)
+
+
+def test_an_engine_that_folds_nothing_gives_the_same_rows():
+    model, pixels = tiny_model().eval(), torch.from_numpy(BATCH)
+    with torch.inference_mode():
+        folded, unfolded = (TorchEngine(model, fold=fold).rows(pixels) for fold in (True, False))
+    torch.testing.assert_close(unfolded, folded, atol=1e-3, rtol=1e-4)

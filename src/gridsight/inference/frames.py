@@ -30,7 +30,7 @@ class Frame:
     rate: float = DEFAULT_RATE  # of the frames that are given, a second
 
 
-def read_frames(sources: Sequence[Source], stride: int = 1) -> Generator[Frame, None, None]:
+def read_frames(sources: Sequence[Source], stride: int = 1) -> Generator[Frame]:
     """Every image, and every `stride`th frame of every video. A video's fault is a frame that fails."""
     whole_number("--vid-stride", stride, least=1)
     for source in sources:
@@ -109,7 +109,7 @@ def is_batch(images: Any) -> bool:
     return isinstance(images, Iterable) and not isinstance(images, bytes)
 
 
-def frames_in_memory(images: Any) -> Generator[Frame, None, None]:
+def frames_in_memory(images: Any) -> Generator[Frame]:
     """One image or several: image files' paths, Pillow images, arrays or tensors."""
     for image in images if is_batch(images) else [images]:
         if isinstance(image, str | os.PathLike):

@@ -59,7 +59,7 @@ class Predictor:
             default if batch_size is None else whole_number("--batch-size", batch_size, least=1)
         )
 
-    def run(self, frames: Iterable[Frame], overlap: bool = True) -> Generator[Outcome, None, None]:
+    def run(self, frames: Iterable[Frame], overlap: bool = True) -> Generator[Outcome]:
         """Each frame in order, with its detections or the reason that it could not be read.
 
         With `overlap`, threads decode ahead and frames wait for a batch. Without, each is answered at once.
