@@ -22,6 +22,7 @@ from gridsight.data.store import ImageStore
 from gridsight.devices import select_device
 from gridsight.model import Detector, load_spec
 from gridsight.training.cluster import Cluster
+from gridsight.training.graph import EAGER_CALLS
 from gridsight.training.kernels import choose_kernels
 from gridsight.training.memory import keeping_freed_memory
 from gridsight.training.recipe import choose_recipe
@@ -58,8 +59,8 @@ def _network(args, size):
 def training(args, size, kernels):
     what = f"yolov5{size}, `--kernels {kernels}`"
     batch, side = (2, 32) if args.tiny else (64, 640)
-    options = {"cfg": _network(args, size), "imgsz": side, "batch_size": batch, "data": str(_synthetic(args))}
-    options["kernels"] = kernels
+    options = {"cfg": _network(args, size), "imgsz": side, "batch_size": batch, "kernels": kernels}
+    options["data"] = str(_synthetic(args))
     device = select_device(args.device)
 
     def rates(**more):
@@ -109,7 +110,7 @@ def _step(what, settings, device):
             kernels,
             Cluster(device),
         )
-        for _ in range(4 if on_gpu else 1):
+        for _ in range(EAGER_CALLS + 2 if on_gpu else 1):
             terms = step(load(), rates)
         return step, terms.clone()
 

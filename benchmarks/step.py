@@ -7,6 +7,7 @@ from benchmarks.side_by_side import random_labels, reference_model, rows_of, ser
 from gridsight.data.loader import Batch
 from gridsight.model import Detector, load_spec
 from gridsight.training.cluster import Cluster
+from gridsight.training.graph import EAGER_CALLS
 from gridsight.training.kernels import choose_kernels
 from gridsight.training.memory import keeping_freed_memory
 from gridsight.training.recipe import choose_recipe
@@ -41,7 +42,7 @@ def our_steps(size, batch, classes, device):
         for number in range(count):
             step(batch, None if (number + 1) % count else rates)
 
-    for _ in range(3 if device.type == "cuda" else 0):  # captures every graph
+    for _ in range(EAGER_CALLS + 1 if device.type == "cuda" else 0):  # captures every graph
         steps()
     return steps, count
 

@@ -11,6 +11,7 @@ from gridsight.data.loader import Batch
 from gridsight.model import Detector, load_spec
 from gridsight.model.fused import BlockKernels, fused_blocks
 from gridsight.training.cluster import Cluster
+from gridsight.training.graph import EAGER_CALLS
 from gridsight.training.kernels import choose_kernels
 from gridsight.training.recipe import choose_recipe
 from gridsight.training.step import Step
@@ -84,7 +85,7 @@ def test_gradients_from_the_side_stream_equal_eager_ones(gpu):
     settings, kernels = replace(YOLOV5, imgsz=320, batch_size=16), choose_kernels("triton", gpu)
     step = Step(Detector(load_spec("n")), settings, choose_recipe(settings, 10), kernels, Cluster(gpu))
     gradients = []
-    for _ in range(5):  # the first two are eager
+    for _ in range(EAGER_CALLS + 3):
         step(batch, None)
         gradients.append(step.weights.views(step.optimizer.gradient.clone()))
         step.optimizer.gradient.zero_()

@@ -52,6 +52,10 @@ class Batching:
             starts.pop()
         return [*starts, images]
 
+    def count(self, images: int) -> int:
+        """An epoch's batches."""
+        return len(self.bounds(images)) - 1
+
 
 class Loader:
     def __init__(self, split: Split, batching: Batching, store: ImageStore, render: Renderer) -> None:
@@ -60,7 +64,7 @@ class Loader:
         self.slots = 0  # label rows a batch; it only grows, so that a captured step can be used again
 
     def __len__(self) -> int:
-        return len(self.batching.bounds(len(self.split))) - 1
+        return self.batching.count(len(self.split))
 
     def batches(self, epoch: int, augmentation: Augmentation, first_step: int = 0) -> Iterator[Batch]:
         """This process's part of each batch of an epoch."""

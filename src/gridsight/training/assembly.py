@@ -57,7 +57,7 @@ def assemble(
         rank=cluster.rank,
         processes=cluster.size,
     )
-    batches_per_epoch = len(batching.bounds(len(split))) - 1
+    batches_per_epoch = batching.count(len(split))
     data_record = describe_data(dataset) if cluster.leads else {}
 
     if resumed:

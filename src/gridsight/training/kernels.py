@@ -75,7 +75,7 @@ def _proven_triton_kernels(device: torch.device) -> Kernels:
 
 
 def _with_unproven_kernels(proven: Kernels, device: torch.device) -> Kernels:
-    """These have only run in the interpreter, so a user has to ask for them."""
+    """These have not run on a GPU, so a user has to ask for them."""
     from gridsight.inference import suppression_triton
     from gridsight.model import banded_triton, norm_silu_triton, pooling_triton
 

@@ -154,7 +154,8 @@ class Loop:
 
     def validate(self, network: Detector) -> tuple[np.ndarray, Metrics]:
         """Each process detects on its share of the images, and the leader scores them all."""
-        fold = self.cluster.device.type == "cpu"  # elsewhere, adding a bias costs what batch norm does
+        # On a GPU, folding takes hundreds of launches, and a bias is a pass over memory as batch norm is.
+        fold = self.cluster.device.type == "cpu"
         share = self.validator.run(TorchEngine(network, fold=fold, survivors=self.step.kernels.survivors))
         detections = np.concatenate(self.cluster.gather(share))
         return detections, self.cluster.from_leader(lambda: self.validator.score(detections))
