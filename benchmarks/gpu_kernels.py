@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from xml.etree import ElementTree
 
@@ -15,6 +16,7 @@ from benchmarks.gpu import Figure
 from benchmarks.side_by_side import random_labels, timed
 from gridsight.data.augmentation import Augmentation, draw_plan, roll_dice
 from gridsight.devices import select_device
+from gridsight.inference.suppression import VALIDATION
 from gridsight.model import Detector, fused_triton, load_spec
 from gridsight.model.blocks import SPPF, Style, batch_norm
 from gridsight.model.fused import BlockKernels, to_blocks
@@ -84,6 +86,7 @@ def kernels(args):
         yield from _convolution(fused, device, layer, (batch, side // scale, side // scale, inputs))
     yield from _pools(fused, device, batch, side // 32)
     yield from _render(fused, device, batch, side)
+    yield from _suppression(fused, device, *((2, 20) if args.tiny else (32, 3000)))
     for images in REFERENCE_LOSS:
         yield from _loss(device, 1 if args.tiny else images, side, REFERENCE_LOSS[images])
 
@@ -154,6 +157,16 @@ def _render(fused, device, batch, side):
         lambda: [to_blocks(images)],
         0,
     )
+
+
+def _suppression(fused, device, batch, count):
+    corners, sides = torch.rand(2, batch, count, 2, device=device)
+    scores = torch.linspace(1, 0.01, count, device=device).expand(batch, count)
+    classes = torch.randint(3, (batch, count), device=device)
+    candidates = torch.dstack((corners * 200, corners * 200 + 50 + sides * 50, scores, classes))
+    settings = replace(VALIDATION, max_det=min(count, VALIDATION.max_det))
+    both = (lambda each=each: [each.survivors(candidates, settings)] for each in (fused, Kernels()))
+    yield from compare(f"suppression, {batch} images of {count:,} candidates", device, *both, 0)
 
 
 def _loss(device, batch, side, reference_time):
